@@ -1,0 +1,131 @@
+// The vector type that every kernel is written over. setup.py compiles the kernels once per
+// instruction set, with STEGFAST_LANES floats in a vector.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for lambdas
+
+namespace stegfast {
+
+using Index = std::int64_t;
+
+constexpr int kLanes = STEGFAST_LANES;
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+
+constexpr Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
+constexpr Index round_up(Index n, Index step) { return ceil_div(n, step) * step; }
+
+// Calls f(0) .. f(N - 1) with compile-time indices, so that arrays stay in registers and zero
+// taps cost nothing.
+template <class F, int... I>
+ALWAYS_INLINE void unroll(F&& f, std::integer_sequence<int, I...>) {
+  (f(std::integral_constant<int, I>()), ...);
+}
+template <int N, class F>
+ALWAYS_INLINE void unroll(F&& f) {
+  unroll(f, std::make_integer_sequence<int, N>());
+}
+
+// Unaligned, and known to touch floats only: after a memcpy the compiler reloads every member.
+typedef Vec LooseVec __attribute__((aligned(4)));
+ALWAYS_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
+ALWAYS_INLINE void store(float* to, Vec v) { *reinterpret_cast<LooseVec*>(to) = v; }
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// These return b if either operand is NaN.
+ALWAYS_INLINE Vec lesser(Vec a, Vec b) { return a < b ? a : b; }
+ALWAYS_INLINE Vec greater(Vec a, Vec b) { return a > b ? a : b; }
+
+ALWAYS_INLINE Vec clamp(Vec x, Vec bound) { return lesser(bound, greater(-bound, x)); }
+ALWAYS_INLINE Vec magnitude(Vec x) { return Vec(Words(x) & 0x7fffffffu); }
+
+// A minimax rational fit on 0..8.5, past which tanh rounds to 1. Its own error is 1.3e-8.
+ALWAYS_INLINE Vec tanh(Vec x) {
+  x = clamp(x, splat(8.5f));
+  const Vec s = x * x;
+  const Vec p = (((1.4333028e-8f * s + 2.12993877e-5f) * s + 3.53707878e-3f) * s + 0.134158597f) * s + 1.f;
+  const Vec q = (((8.17188996e-7f * s + 3.35377274e-4f) * s + 2.6034492e-2f) * s + 0.467491859f) * s + 1.f;
+  return x * p / q;
+}
+
+// Lane i of the result is lane Pattern::at(i) of a and b laid end to end.
+template <class Pattern, int... I>
+ALWAYS_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pattern::at(I)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pattern::at(I)...});
+#endif
+}
+template <class Pattern>
+ALWAYS_INLINE Vec shuffle(Vec a, Vec b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+// Interleaves the low or high halves of each group of four lanes.
+template <int High>
+struct Zip {
+  static constexpr int at(int i) { return i / 4 * 4 + 2 * High + i % 4 / 2 + i % 2 * kLanes; }
+};
+
+// Alternates the even or odd runs of Run lanes of a with those of b.
+template <int Run, int Odd>
+struct Weave {
+  static constexpr int at(int i) { return (i & Run ? kLanes + i - Run : i) + Odd * Run; }
+};
+
+// Transposes each 4x4 block, then swaps blocks across the diagonal at each larger scale.
+template <int Run = 4>
+ALWAYS_INLINE void transpose(Vec (&v)[kLanes]) {
+  if constexpr (Run == 4) {
+    unroll<kLanes / 4>([&](auto block) INLINED {
+      Vec* q = v + 4 * block;
+      const Vec a = shuffle<Zip<0>>(q[0], q[2]), b = shuffle<Zip<0>>(q[1], q[3]);
+      const Vec c = shuffle<Zip<1>>(q[0], q[2]), d = shuffle<Zip<1>>(q[1], q[3]);
+      q[0] = shuffle<Zip<0>>(a, b), q[1] = shuffle<Zip<1>>(a, b);
+      q[2] = shuffle<Zip<0>>(c, d), q[3] = shuffle<Zip<1>>(c, d);
+    });
+  }
+  if constexpr (Run < kLanes) {
+    unroll<kLanes / 2>([&](auto pair) INLINED {
+      const int i = pair / Run * 2 * Run + pair % Run;
+      const Vec a = v[i], b = v[i + Run];
+      v[i] = shuffle<Weave<Run, 0>>(a, b), v[i + Run] = shuffle<Weave<Run, 1>>(a, b);
+    });
+    transpose<2 * Run>(v);
+  }
+}
+
+// Writes 16 bytes or a whole vector to an aligned address without reading it into the cache.
+template <class V>
+ALWAYS_INLINE void stream(void* to, V v) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(V) == 64) return _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(v));
+#endif
+#if defined(__AVX__)
+  if constexpr (sizeof(V) == 32) return _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(v));
+#endif
+#if defined(__SSE2__)
+  if constexpr (sizeof(V) == 16) return _mm_stream_si128(static_cast<__m128i*>(to), __m128i(v));
+#endif
+  std::memcpy(to, &v, sizeof v);
+}
+
+// Makes streamed writes visible to other threads.
+inline void finish_streams() {
+#if defined(__SSE2__)
+  _mm_sfence();
+#endif
+}
+
+}  // namespace stegfast

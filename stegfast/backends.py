@@ -1,0 +1,86 @@
+"""Which implementation serves a call."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .kernels import cpu
+from .spec import check_choice
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = "auto"
+
+
+choice = _Choice()  # torch.compile guards on its name, so compiled code follows it too
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Forces "reference", "cpu" or "triton" on this thread; "auto" follows the tensor again.
+
+    A call that the forced back end cannot run raises. Its backward pass uses the same back end.
+    """
+    check_choice("backend", name, ("auto", "reference", "cpu", "triton"))
+    previous, choice.name = choice.name, name
+    try:
+        yield
+    finally:
+        choice.name = previous
+
+
+def _obstacle(name: str, x: Tensor, dtype: torch.dtype) -> str | None:
+    if x.dtype == torch.float64 or dtype == torch.float64:
+        return "it has no torch.float64 kernels"
+    if name == "cpu" and cpu.instruction_set is None:
+        return "the C++ extension is missing"
+    if name == "triton" and not HAS_TRITON:
+        return "Triton is not installed"
+    if not (x.is_cpu if name == "cpu" else x.is_cuda or (x.is_cpu and INTERPRETING)):
+        return f"the tensor is on {x.device}"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func transforms and forward-mode derivatives need the reference"
+    return None
+
+
+def resolve(x: Tensor, dtype: torch.dtype) -> str:
+    """The back end for a call from `x` to an output of type `dtype`."""
+    forced = choice.name
+    if forced == "reference" or _exporting_plain_torch():
+        return "reference"
+    name = _following(x) if forced == "auto" else forced
+    obstacle = _obstacle(name, x, dtype)
+    if obstacle is None:
+        return name
+    if forced == "auto":
+        return "reference"
+    raise RuntimeError(f"the {name!r} back end cannot run this call: {obstacle}")
+
+
+def _following(x: Tensor) -> str:
+    return "triton" if x.is_cuda else "cpu"
+
+
+def _exporting_plain_torch() -> bool:
+    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+
+
+def kernels(name: str, x: Tensor) -> ModuleType:
+    """The launchers, from inside an op. `name` is "auto" in a graph that may have changed device."""
+    if (_following(x) if name == "auto" else name) == "triton":
+        return importlib.import_module("stegfast.kernels.triton")
+    if cpu.instruction_set is None:
+        raise RuntimeError("this graph holds stegfast's ops, and its C++ extension is missing")
+    return cpu

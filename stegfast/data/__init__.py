@@ -1,0 +1,1 @@
+"""Image files, embedding, pairs and splits."""

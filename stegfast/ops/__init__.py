@@ -1,0 +1,1 @@
+"""The registered torch ops, with their fake tensors and derivatives."""
