@@ -1,0 +1,1 @@
+"""stegfast against what a user could get elsewhere. docs/benchmarks.md has the method."""

@@ -1,0 +1,181 @@
+"""What is timed. A case maps each contender's name to a function that builds its timed call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import resources
+
+import torch
+import torch.nn.functional as F
+
+import stegfast
+from stegfast import filters
+from stegfast.data.images import read_gray
+
+from . import peers
+
+OURS, FLOOR = "stegfast", "fill"
+
+LAYERS = {
+    "104 channels": stegfast.JointResiduals,
+    "30 channels, tanh": partial(stegfast.SRMResiduals, "tanh"),
+    "30 trainable": lambda **kw: stegfast.FilterBank(filters.srm(), trainable=True, **kw),
+    "94 trainable": partial(stegfast.JointResiduals, minmax=False, trainable=True),
+    "3 RGB filters": lambda **kw: stegfast.FilterBank(filters.srm()[[20, 25, 10]].repeat(1, 3, 1, 1), **kw),
+}
+
+
+@dataclass
+class Case:
+    name: str
+    contenders: dict[str, Callable[[], Callable[[], object]]]
+
+
+def photographs(count, height, width, planes=1, device="cpu"):
+    """Real pixels, since branches and denormals can make noise run at another speed."""
+    photo = read_gray(resources.files("stegfast") / "photographs" / "camera.png")
+    tiled = photo.repeat(height // 512 + 2, width // 512 + 2)
+    crops = [tiled[7 * i % 512 :, 11 * i % 512 :][:height, :width] for i in range(count * planes)]
+    return torch.stack(crops).view(count, planes, height, width).to(device)
+
+
+def _label(shape):
+    return "x".join(map(str, shape))
+
+
+def layer_case(name, shape, backward, device="cpu", dtype=torch.float32):
+    """Backward means to the filters if they train, else to the image. Peers compute in float32 too."""
+    layer = LAYERS[name](out_dtype=dtype).to(device)
+    trainable = any(p.requires_grad for p in layer.parameters())
+
+    def timed(make):
+        module = make()
+        x = photographs(*shape, getattr(layer, "in_channels", 1), device).float()
+        if not backward:
+            return torch.no_grad()(lambda: module(x))
+        inputs = list(module.parameters()) if trainable else [x.requires_grad_()]
+        grad = torch.randn_like(module(x))  # in the contender's own layout
+        return lambda: torch.autograd.grad(module(x), inputs, grad)
+
+    def plain():
+        module = peers.PlainFrontEnd(layer).to(device)
+        return module if dtype == torch.float32 else torch.nn.Sequential(module, _Cast(dtype))
+
+    def fill():
+        out = torch.empty(shape[0], layer.out_channels, *shape[1:], device=device, dtype=dtype)
+        return lambda: out.fill_(1)
+
+    makers = {
+        OURS: lambda: layer,
+        "eager": plain,
+        "eager, channels last": lambda: peers.channels_last(plain()),
+        "compile": lambda: peers.compiled(plain()),
+    }
+    contenders = {who: partial(timed, make) for who, make in makers.items()}
+    kind = "forward + backward" if backward else "forward"
+    return Case(f"{name}, {kind}, {_label(shape)}{_suffix(dtype)}", contenders | {FLOOR: fill})
+
+
+class _Cast(torch.nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, x):
+        return x.to(self.dtype)
+
+
+def _suffix(dtype):
+    return "" if dtype == torch.float32 else ", bfloat16"
+
+
+def network_case(name, shape, training, device="cpu", dtype=torch.float32, runtimes=True):
+    """A training step is forward, cross-entropy, backward and AdamW."""
+    model = stegfast.models.create(name).to(device).train(training)
+    images = partial(photographs, *shape, device=device)
+
+    def timed(make, dtype=dtype):
+        module, parameters = make()
+        x = images() if module is model else images().float()
+        autocast = torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16)
+        if not training:
+            return torch.no_grad()(autocast(lambda: module(x)))
+        optimizer = torch.optim.AdamW([p for p in parameters if p.requires_grad], 1e-4, fused=True)
+        labels = torch.arange(len(x), device=device) % 2
+
+        def step():
+            with autocast:
+                loss = F.cross_entropy(module(x), labels)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    def peer(wrap=lambda module: module):
+        plain = peers.channels_last(peers.plain_network(model))
+        return wrap(plain), plain.parameters()
+
+    compiled = partial(peer, partial(peers.compiled, frozen=not training))
+    makers = {OURS: lambda: (model, model.parameters()), "eager": peer, "compile": compiled}
+    contenders = {who: partial(timed, make) for who, make in makers.items()}
+    # Without bfloat16 instructions, those peers fall back to emulation or to float32.
+    bfloat16 = device == "cpu" and runtimes and torch.cpu._is_avx512_bf16_supported()
+    if bfloat16:
+        contenders["compile, bfloat16"] = partial(timed, compiled, torch.bfloat16)
+    if device == "cpu" and runtimes and not training:
+        exported = {"ONNX Runtime": peers.onnx_runtime, "OpenVINO": partial(peers.openvino, precision="f32")}
+        if bfloat16:
+            exported["OpenVINO, bfloat16"] = partial(peers.openvino, precision="bf16")
+        for who, build in exported.items():
+            contenders[who] = lambda build=build: build(peers.plain_network(model), images().float())
+    return Case(f"{name}, {'training' if training else 'inference'}, {_label(shape)}{_suffix(dtype)}", contenders)
+
+
+def embedding_case(algorithm, shape):
+    def ours():
+        covers = photographs(*shape)
+        return lambda: stegfast.embed(covers, algorithm, 0.4, seed=1)
+
+    def peer():
+        import conseal
+
+        simulate = getattr(conseal, algorithm.replace("-", "")).simulate_single_channel
+        covers = photographs(*shape)[:, 0].numpy()
+        return lambda: [simulate(cover, alpha=0.4, seed=1) for cover in covers]
+
+    return Case(f"{algorithm}, {_label(shape)}", {OURS: ours, "conseal": peer})
+
+
+def front_end():
+    shapes = [(16, 256, 256), (13, 251, 263), (1, 256, 256), (32, 64, 64), (1, 2048, 2048)]
+    return [
+        layer_case(name, shape, backward)
+        for name, sizes in (("104 channels", shapes), ("30 channels, tanh", shapes[:2]))
+        for shape in sizes
+        for backward in (False, True)
+    ]
+
+
+def banks():
+    cases = [layer_case(name, (16, 256, 256), True) for name in ("30 trainable", "94 trainable")]
+    cases += [layer_case(name, (1, 32, 32), backward) for name in LAYERS for backward in (False, True)]
+    return cases + [layer_case(name, (1, 2048, 2048), True) for name in ("30 trainable", "3 RGB filters")]
+
+
+def inference():
+    shapes = [(1, 256, 256), (16, 256, 256), (1, 417, 503), (1, 1024, 1024)]
+    return [network_case(name, shape, False) for name in ("wang", "croix") for shape in shapes]
+
+
+def training():
+    shapes = [(16, 256, 256), (32, 64, 64), (2, 417, 503), (2, 1024, 1024)]
+    return [network_case(name, shape, True) for name in ("wang", "croix") for shape in shapes]
+
+
+def embedding():
+    shapes = [(4, 256, 256), (1, 512, 512)]
+    return [embedding_case(algorithm, shape) for algorithm in ("wow", "s-uniward") for shape in shapes]
+
+
+SUITES = {suite.__name__.replace("_", "-"): suite for suite in (front_end, banks, inference, training, embedding)}

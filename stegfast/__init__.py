@@ -1,0 +1,29 @@
+"""Fused CPU and GPU kernels for CNN image steganalysis."""
+
+__version__ = "0.1.0"
+
+from . import filters, functional, models, reference
+from .backends import backend
+from .data.distortion import costs
+from .data.embedding import embed
+from .layers import TLU, ConvBlock, ConvStack, FilterBank, JointResiduals, SpatialPyramidPool, SRMResiduals
+from .models.storage import load, save
+
+__all__ = [
+    "TLU",
+    "ConvBlock",
+    "ConvStack",
+    "FilterBank",
+    "JointResiduals",
+    "SRMResiduals",
+    "SpatialPyramidPool",
+    "backend",
+    "costs",
+    "embed",
+    "filters",
+    "functional",
+    "load",
+    "models",
+    "reference",
+    "save",
+]

@@ -1,0 +1,96 @@
+"""Reading and writing image files."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, UnidentifiedImageError
+from torch import Tensor
+
+from .. import files
+
+MAX_PIXELS = 64_000_000
+_JPEG = ("JPEG", "MPO")  # MPO: a JPEG with previews
+
+
+def image_files(folder: files.StrPath, besides: files.StrPath | None = None) -> list[Path]:
+    """The files under a folder that have an image's extension, but for hidden ones and those in `besides`."""
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no folder {folder}")
+    extensions = {e for e, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    paths = [p.relative_to(folder) for p in sorted(folder.rglob("*")) if p.suffix.lower() in extensions]
+    if besides is not None and folder.resolve() in Path(besides).resolve().parents:
+        inner = Path(besides).resolve().relative_to(folder.resolve())
+        paths = [p for p in paths if inner not in p.parents]
+    return [folder / p for p in paths if not any(part[0] == "." for part in p.parts) and (folder / p).is_file()]
+
+
+def list_images(folder: files.StrPath, besides: files.StrPath | None = None) -> dict[str, Path]:
+    """`image_files`, sorted by name: the path within the folder, less its extension."""
+    found: dict[str, Path] = {}
+    for path in image_files(folder, besides):
+        if found.setdefault(name := path.relative_to(folder).with_suffix("").as_posix(), path) != path:
+            raise ValueError(f"{found[name]} and {path} share a name, so neither could be paired")
+    if not found:
+        raise ValueError(f"there are no images in {folder}")
+    return dict(sorted(found.items()))
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Pillow opens deep colour files as 8-bit without a word; their decoder's settings still tell."""
+    if image.mode.startswith(("I", "F")):
+        return True
+    for codec, _, _, settings in getattr(image, "tile", [])[:1]:
+        if codec in ("ppm", "ppm_plain") and isinstance(settings, tuple):
+            return settings[-1] > 255
+        return re.search(r";16[BLN]", str(settings)) is not None
+    return False
+
+
+def open_image(path: files.StrPath) -> Image.Image:
+    """A decoded 8-bit image, or a ValueError that names the file and the cause."""
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+            if _is_deep(image):
+                raise ValueError("it has 16-bit or floating-point samples, and only 8-bit images are supported")
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                raise ValueError("it has several pages or frames")
+            if image.format in _JPEG:
+                image.draft("L", image.size)  # the stored luminance, not a conversion back from RGB
+            image.load()
+            return image
+    except UnidentifiedImageError as error:
+        cause = "the file is empty" if Path(path).stat().st_size == 0 else "it is not an image"
+        raise ValueError(f"{path}: {cause}") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def is_jpeg(path: files.StrPath) -> bool:
+    with Image.open(path) as image:
+        return image.format in _JPEG
+
+
+def read_gray(path: files.StrPath) -> Tensor:
+    """uint8 (H, W). Equal colour planes count as gray, and a JPEG gives its luminance.
+
+    True colour is refused: turning it gray would blur away a change of ±1.
+    """
+    image = open_image(path)
+    if image.mode == "L":
+        return torch.from_numpy(np.array(image))
+    planes = np.array(image.convert("RGBA"))[..., :3]
+    if (planes != planes[..., :1]).any():
+        raise ValueError(f"{path}: it is a colour image; make gray covers with `stegfast prepare` before embedding")
+    return torch.from_numpy(planes[..., 0].copy())
+
+
+def write_gray(pixels: Tensor, path: Path) -> None:
+    """Writes uint8 (H, W) in the lossless format that the extension names."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.atomic(path) as partial:
+        Image.fromarray(pixels.numpy()).save(partial, compress_level=1)

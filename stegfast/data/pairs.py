@@ -1,0 +1,74 @@
+"""Training pairs: decoded once into a file on disk, then drawn as paired, augmented batches."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..progress import in_threads
+from .embedding import change
+from .sources import Source
+
+_SCALE = 2**16 - 1  # probabilities are kept in 16 bits
+
+
+class Pairs:
+    """Holds each cover with its stego, or with its change probabilities for a fresh stego at each draw.
+
+    The pixels lie in an unnamed, memory-mapped file in `folder`, so they may outgrow memory.
+    """
+
+    def __init__(self, covers: Sequence[tuple[Source, str]], folder: Path, progress: bool = True) -> None:
+        self._places: list[tuple[int, np.dtype, tuple[int, ...]]] = []
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for record in in_threads(_record, covers, "preparing pairs", progress):
+                self._places.append((file.tell(), record.dtype, record.shape))
+                file.write(record.tobytes())
+            file.flush()
+            self._bytes = np.memmap(file, mode="r")
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def batch(
+        self, indices: Sequence[int], side: int | None, random: np.random.Generator, boost: float = 1.0
+    ) -> Tensor:
+        """uint8 (2n, 1, h, w): n covers, then their stegos, each pair cropped and turned alike.
+
+        Crops are at most `side` square, and no larger than the batch's smallest image. `boost`
+        multiplies the change probabilities.
+        """
+        records = [np.ndarray(s, t, self._bytes, at) for at, t, s in (self._places[i] for i in indices)]
+        records = [record.T if record.shape[0] > record.shape[1] else record for record in records]
+        height, width = (min(side or 2**31, *(r.shape[axis] for r in records)) for axis in (0, 1))
+        out = np.empty((2, len(records), height, width), np.uint8)
+        for i, (record, (top, left, *flips)) in enumerate(zip(records, random.random((len(records), 5)), strict=True)):
+            top, left = int(top * (record.shape[0] - height + 1)), int(left * (record.shape[1] - width + 1))
+            crop = record[top : top + height, left : left + width]
+            crop = crop[:: 1 if flips[0] < 0.5 else -1, :: 1 if flips[1] < 0.5 else -1]
+            crop = crop.T if height == width and flips[2] < 0.5 else crop
+            out[0, i] = crop["cover"]
+            out[1, i] = _stego(crop, out[0, i], random, boost)
+        images = torch.from_numpy(out).view(-1, 1, height, width)
+        return images.mT.contiguous() if height != width and random.random() < 0.5 else images
+
+
+def _record(item: tuple[Source, str]) -> np.ndarray:
+    source, name = item
+    cover = source.cover(name)
+    if source.stegos is not None:
+        return np.rec.fromarrays([cover.numpy(), source.stego(name, cover).numpy()], names="cover,stego")
+    fixed = (source.probabilities(name, cover).numpy() * _SCALE + 0.5).astype(np.uint16)
+    return np.rec.fromarrays([cover.numpy(), fixed], names="cover,probability")
+
+
+def _stego(crop: np.ndarray, cover: np.ndarray, random: np.random.Generator, boost: float) -> np.ndarray:
+    if "stego" in (crop.dtype.names or ()):
+        return crop["stego"]
+    probability = crop["probability"].copy()
+    if boost != 1:
+        probability = np.minimum(probability * np.float32(boost), _SCALE // 3)
+    return change(cover, probability, random.integers(_SCALE, size=cover.shape, dtype=np.uint16), _SCALE)
