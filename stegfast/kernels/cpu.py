@@ -116,7 +116,7 @@ def link_forward(
     out, sums = _sweep(x, front, [link], follower)
     if sums is None:
         return out, out.new_empty(0), out.new_empty(0)
-    mean, square = sums.sum(0) / (out.numel() // out.shape[1])
+    mean, square = sums.sum(0) / max(1, out.numel() // out.shape[1])
     return out, mean.float(), torch.addcmul(square, mean, mean, value=-1).clamp_min_(0).float()
 
 

@@ -1,0 +1,41 @@
+"""How kernels are declared and started."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+
+class Tile(NamedTuple):
+    size: int  # pixels in a program; values, for the kernels of normalization.py
+    warps: int
+
+
+# `make gpu-sweep` times the alternatives. The fixed filters take one pixel a thread, which is what
+# fits the registers.
+TILES = {
+    "fixed": Tile(128, 4),
+    "dense": Tile(32, 4),
+    "gather": Tile(256, 4),
+    "normalization": Tile(2048, 4),
+}
+
+# Sums are split between this many programs at most, each with its own partial result.
+MAX_PARTS = 1024
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, without a variant for each size that is 1 or a multiple of 16, or each image address."""
+    parameters = inspect.signature(function).parameters.values()
+    sizes = [p.name for p in parameters if p.annotation in (tl.int32, tl.int64)]
+    return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=["image"])
+
+
+def launch(function: Any, grid: tuple[int, ...], tile: Tile, *arguments: Any, **constants: Any) -> None:
+    """Runs on the device of the first argument, in that device's current stream."""
+    if all(grid):
+        with torch.cuda.device_of(arguments[0]):
+            function[grid](*arguments, **constants, BLOCK=tile.size, num_warps=tile.warps)
