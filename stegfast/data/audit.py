@@ -12,6 +12,9 @@ from ..progress import in_threads
 from .embedding import fingerprint
 from .images import is_jpeg, list_images, read_gray
 
+KEY_REUSE = "key reuse: changes that correlate with another image's"
+LARGE_CHANGES = "changes beyond ±1"
+
 _SKETCH = 2**14  # values that stand for a change map
 _REUSE_SIGMAS = 7  # by chance, once in 10^11 comparisons
 _NEIGHBOURS = 512  # images compared with each other
@@ -58,7 +61,7 @@ def check(covers: StrPath, stegos: StrPath) -> Audit:
             pair.fault = ("identical pairs", name)
         elif not (is_jpeg(cover_paths[name]) and is_jpeg(stego_paths[name])):
             if (largest := np.abs(changes).max()) > 1:
-                pair.fault = ("changes beyond ±1", f"{name} (up to {largest})")
+                pair.fault = (LARGE_CHANGES, f"{name} (up to {largest})")
             else:
                 pair.sketch = _sketch(changes)
         return pair
@@ -76,19 +79,22 @@ def check(covers: StrPath, stegos: StrPath) -> Audit:
         elif pair.sketch is not None:
             waiting[name] = pair.sketch
         if len(waiting) == _NEIGHBOURS or name == names[-1]:
-            faults["key reuse: changes that correlate with another image's"] += _sharing_a_key(waiting)
+            faults[KEY_REUSE] += _sharing_a_key(waiting)
             waiting = {}
     return Audit(len(names), float(np.mean(rates or [0])), {kind: v for kind, v in faults.items() if v})
 
 
 def _sketch(changes: np.ndarray) -> Tensor:
-    """The signed changes, summed over every _SKETCH-th pixel. Correlations survive the summing."""
-    flat = np.pad(changes.ravel(), (0, -changes.size % _SKETCH))
-    return torch.from_numpy(flat.reshape(-1, _SKETCH).sum(0, dtype=np.float32))
+    """Which of two neighbouring pixels changed, summed down to _SKETCH values; correlations survive that.
+
+    Neighbours have nearly the same chance of a change, so the key decides between them, not the content.
+    """
+    changed = np.pad(changes.ravel() != 0, (0, -changes.size % (2 * _SKETCH)))
+    return torch.from_numpy(np.diff(changed.reshape(-1, _SKETCH, 2).sum(0, dtype=np.float32))[:, 0])
 
 
 def _sharing_a_key(sketches: dict[str, Tensor]) -> list[str]:
-    """Under independent keys each product of two changes is as likely + as -, whatever the content."""
+    """Under independent keys each product of two sketches' values is as likely + as -."""
     if len(sketches) < 2:
         return []
     maps = torch.stack(list(sketches.values()))

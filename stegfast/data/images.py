@@ -1,6 +1,7 @@
 """Reading and writing image files."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,14 @@ from torch import Tensor
 from .. import files
 
 MAX_PIXELS = 64_000_000
+_NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow knows them, but has no decoder
 _JPEG = ("JPEG", "MPO")  # MPO: a JPEG with previews
+
+
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    return [kind for kind in Image.ID if kind not in _NOT_IMAGES]
 
 
 def image_files(folder: files.StrPath, besides: files.StrPath | None = None) -> list[Path]:
@@ -19,7 +27,7 @@ def image_files(folder: files.StrPath, besides: files.StrPath | None = None) -> 
     folder = Path(folder)
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
-    extensions = {e for e, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    extensions = {e for e, kind in Image.registered_extensions().items() if kind in _formats()}
     paths = [p.relative_to(folder) for p in sorted(folder.rglob("*")) if p.suffix.lower() in extensions]
     if besides is not None and folder.resolve() in Path(besides).resolve().parents:
         inner = Path(besides).resolve().relative_to(folder.resolve())
@@ -52,7 +60,7 @@ def _is_deep(image: Image.Image) -> bool:
 def open_image(path: files.StrPath) -> Image.Image:
     """A decoded 8-bit image, or a ValueError that names the file and the cause."""
     try:
-        with Image.open(path) as image:
+        with Image.open(path, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
             if _is_deep(image):

@@ -16,15 +16,15 @@ _SCALE = 2**16 - 1  # probabilities are kept in 16 bits
 
 
 class Pairs:
-    """Holds each cover with its stego, or with its change probabilities for a fresh stego at each draw.
+    """Holds each cover with its stego, or for a `fresh` stego at each draw, its change probabilities.
 
     The pixels lie in an unnamed, memory-mapped file in `folder`, so they may outgrow memory.
     """
 
-    def __init__(self, covers: Sequence[tuple[Source, str]], folder: Path, progress: bool = True) -> None:
+    def __init__(self, covers: Sequence[tuple[Source, str]], folder: Path, fresh: bool = True, progress: bool = True) -> None:
         self._places: list[tuple[int, np.dtype, tuple[int, ...]]] = []
         with tempfile.TemporaryFile(dir=folder) as file:
-            for record in in_threads(_record, covers, "preparing pairs", progress):
+            for record in in_threads(lambda item: _record(*item, fresh), covers, "preparing pairs", progress):
                 self._places.append((file.tell(), record.dtype, record.shape))
                 file.write(record.tobytes())
             file.flush()
@@ -32,6 +32,15 @@ class Pairs:
 
     def __len__(self) -> int:
         return len(self._places)
+
+    def _read(self, index: int) -> np.ndarray:
+        offset, dtype, shape = self._places[index]
+        return np.ndarray(shape, dtype, self._bytes, offset)
+
+    def whole(self, index: int) -> Tensor:
+        """uint8 (2, 1, H, W): a cover and its stored stego."""
+        record = self._read(index)
+        return torch.from_numpy(np.stack([record["cover"], record["stego"]]))[:, None]
 
     def batch(
         self, indices: Sequence[int], side: int | None, random: np.random.Generator, boost: float = 1.0
@@ -41,8 +50,7 @@ class Pairs:
         Crops are at most `side` square, and no larger than the batch's smallest image. `boost`
         multiplies the change probabilities.
         """
-        records = [np.ndarray(s, t, self._bytes, at) for at, t, s in (self._places[i] for i in indices)]
-        records = [record.T if record.shape[0] > record.shape[1] else record for record in records]
+        records = [r.T if r.shape[0] > r.shape[1] else r for r in map(self._read, indices)]
         height, width = (min(side or 2**31, *(r.shape[axis] for r in records)) for axis in (0, 1))
         out = np.empty((2, len(records), height, width), np.uint8)
         for i, (record, (top, left, *flips)) in enumerate(zip(records, random.random((len(records), 5)), strict=True)):
@@ -56,10 +64,9 @@ class Pairs:
         return images.mT.contiguous() if height != width and random.random() < 0.5 else images
 
 
-def _record(item: tuple[Source, str]) -> np.ndarray:
-    source, name = item
+def _record(source: Source, name: str, fresh: bool) -> np.ndarray:
     cover = source.cover(name)
-    if source.stegos is not None:
+    if source.stegos is not None or not fresh:
         return np.rec.fromarrays([cover.numpy(), source.stego(name, cover).numpy()], names="cover,stego")
     fixed = (source.probabilities(name, cover).numpy() * _SCALE + 0.5).astype(np.uint16)
     return np.rec.fromarrays([cover.numpy(), fixed], names="cover,probability")

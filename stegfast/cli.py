@@ -1,0 +1,242 @@
+"""The `stegfast` command. Results go to standard output, and progress to standard error.
+
+Commands import the workflow as they need it, so that the quick ones start quickly.
+"""
+
+import importlib.metadata
+import json
+import platform
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from typer import Argument, Option
+
+from . import __version__, backends, models
+from .data.embedding import ALGORITHMS
+from .kernels import cpu
+
+app = typer.Typer(
+    help="Fast CNN image steganalysis.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+Covers = Annotated[Path, Argument(help="A folder of gray covers.")]
+Algorithm = Annotated[str | None, Option(help=f"With --payload: {', '.join(ALGORITHMS)}.")]
+Payload = Annotated[float | None, Option(help="Bits a pixel.")]
+Stegos = Annotated[Path | None, Option(help="A folder of stegos named as their covers, in place of embedding.")]
+Format = Annotated[str, Option(help="png or pgm.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
+Recipe = Annotated[str, Option(help="fast, or paper for the published one.")]
+Minutes = Annotated[float | None, Option(help="A run's time limit. By default 30, or 100 epochs under paper.")]
+Steps = Annotated[int | None, Option(help="A number of steps in place of a time limit; it repeats exactly.")]
+Device = Annotated[str | None, Option(help="cpu or cuda. By default, a GPU if there is one.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def info() -> None:
+    """Print versions, and the back end and instruction set in use."""
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    sets = f"native, {cpu.instruction_set} (available: {', '.join(cpu.instruction_sets)})"
+    facts = {
+        "stegfast": __version__,
+        "python": f"{platform.python_version()} on {platform.machine()}",
+        "torch": f"{torch.__version__}, {torch.get_num_threads()} threads",
+        "triton": importlib.import_module("triton").__version__ if backends.HAS_TRITON else "not installed",
+        "CPU back end": sets if cpu.instruction_set else "reference: the C++ extension is missing",
+        "GPU back end": f"{'triton' if backends.HAS_TRITON else 'reference'}, {gpu}" if gpu else "no GPU",
+    }
+    for name, fact in facts.items():
+        print(f"{name:14}{fact}")
+
+
+@app.command()
+def demo(minutes: Annotated[float, Option(help="Training time for each network.")] = 1.0) -> None:
+    """Time the kernels, then train and test both networks on the photographs in the package."""
+    from .demo import ALGORITHM, PAYLOAD, SEEN, TILE, UNSEEN, accuracies, speeds
+
+    info()
+    print(f"\n{'Four 256x256 images':24}{'stegfast':>11}{'plain torch':>14}")
+    for title, ours, plain in speeds():
+        print(f"{title:24}{ours:8.1f} ms{plain:11.1f} ms{plain / ours:7.1f}x", flush=True)
+    print(f"\nEmbedding {ALGORITHM} at {PAYLOAD} bpp, a high payload, in {TILE}x{TILE} tiles.")
+    print(f"Training for {minutes:g} min on {', '.join(SEEN)}; testing on {', '.join(UNSEEN)}.", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, result in accuracies(Path(folder), minutes):
+            value, low, high = result.metrics["accuracy"]
+            pairs = f"{len(result.names)} unseen pairs, AUC {result.metrics['auc'].value:.3f}"
+            print(f"{name:7}accuracy {value:.1%} ({low:.0%} to {high:.0%}) on {pairs}", flush=True)
+
+
+@app.command()
+def prepare(
+    source: Annotated[Path, Argument(help="A folder of photographs.")],
+    out: Path,
+    size: Annotated[int, Option(help="The covers' side; 0 keeps each image whole.")] = 256,
+    crop: Annotated[bool, Option("--crop", help="Cut out the centre in place of resizing.")] = False,
+    format: Format = "png",
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn photographs into square, gray, lossless covers."""
+    from .data import folders
+
+    print(f"wrote {len(folders.prepare(source, out, size or None, crop, format, overwrite))} covers to {out}")
+
+
+@app.command()
+def embed(
+    covers: Covers,
+    out: Path,
+    algorithm: Annotated[str, Option(help=", ".join(ALGORITHMS))],
+    payload: Annotated[float, Option(help="Bits a pixel.")],
+    seed: Annotated[int | None, Option(help="By default, a random one.")] = None,
+    format: Format = "png",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a stego of each cover, each with its own key."""
+    from .data.folders import embed_folder
+
+    print(f"wrote {len(embed_folder(covers, out, algorithm, payload, seed, format, overwrite))} stegos to {out}")
+
+
+@app.command()
+def check(covers: Covers, stegos: Path, as_json: Json = False) -> None:
+    """Look for faults in a cover/stego data set. Exits with 1 if it finds any."""
+    from .data import audit
+
+    found = audit.check(covers, stegos)
+    if as_json:
+        print(json.dumps(vars(found)))
+    else:
+        print(f"{found.pairs} pairs, {found.change_rate:.2%} of pixels changed{'' if found.faults else ', no faults'}")
+        for kind, names in found.faults.items():
+            print(f"{kind} ({len(names)})", *names, sep="\n  ")
+    raise typer.Exit(bool(found.faults))
+
+
+@app.command()
+def train(
+    covers: Covers,
+    out: Annotated[Path, Option(help="The run's folder. Repeat the command to resume.")],
+    model: Annotated[str | None, Option(help=f"{', '.join(models.NAMES)}. By default wang.")] = None,
+    algorithm: Algorithm = None,
+    payload: Payload = None,
+    stegos: Stegos = None,
+    recipe: Recipe = "fast",
+    minutes: Minutes = None,
+    steps: Steps = None,
+    init: Annotated[Path | None, Option(help="Weights to start from.")] = None,
+    extra: Annotated[list[Path] | None, Option(help="More covers, for training only. Repeatable.")] = None,
+    extra_stegos: Annotated[list[Path] | None, Option(help="Given stegos for each --extra.")] = None,
+    extra_only: Annotated[bool, Option("--extra-only", help="COVERS only validate and test.")] = False,
+    trainable_filters: Annotated[bool, Option("--trainable-filters", help="Train Wang-Net's filters.")] = False,
+    split: Annotated[str | None, Option(help="train:validation:test, such as 8:1:1.")] = None,
+    split_seed: int = 0,
+    seed: int = 0,
+    check: Annotated[bool, Option(help="Refuse given stegos that share a key.")] = True,
+    device: Device = None,
+) -> None:
+    """Train a detector, and write OUT/model.safetensors."""
+    started = time.monotonic() - time.process_time()  # starting Python and torch counts too
+    from . import training
+    from .data.sources import Source
+
+    extras: list[Path | Source] = [*(extra or [])]
+    if extra_stegos or stegos:
+        if len(extra_stegos or []) != len(extras):
+            raise ValueError("with given stegos, each --extra needs its --extra-stegos")
+        extras = [Source(*folders) for folders in zip(extra or [], extra_stegos or [], strict=True)]
+    network = training.train(
+        covers,
+        out,
+        model,
+        algorithm=algorithm,
+        payload=payload,
+        stegos=stegos,
+        recipe=recipe,
+        minutes=minutes,
+        steps=steps,
+        init=init,
+        extra=extras,
+        extra_only=extra_only,
+        trainable_filters=trainable_filters,
+        split=[float(ratio) for ratio in split.split(":")] if split else None,
+        split_seed=split_seed,
+        seed=seed,
+        check=check,
+        device=device,
+        started=started,
+    )
+    if best := network.card.get("validation"):
+        figures = f"validation accuracy {best['accuracy']:.1%}, AUC {best['auc']:.3f}"
+        print(f"{out / 'model.safetensors'}: {figures}, at step {best['step']} of {network.card['steps']}")
+
+
+@app.command()
+def evaluate(
+    model: Annotated[Path, Argument(help="A weights file.")],
+    covers: Covers,
+    algorithm: Algorithm = None,
+    payload: Payload = None,
+    stegos: Stegos = None,
+    seed: int = 0,
+    include_seen: Annotated[bool, Option("--include-seen", help="Score training covers too.")] = False,
+    roc: Annotated[Path | None, Option(help="Write an ROC plot to this file.")] = None,
+    overwrite: Overwrite = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a detector on the covers that it was not trained or validated on."""
+    from . import training
+    from .training import metrics, plots
+
+    if roc and roc.exists() and not overwrite:
+        raise FileExistsError(f"{roc} exists; choose another file, or pass --overwrite")
+    result = training.evaluate(
+        model, covers, algorithm=algorithm, payload=payload, stegos=stegos, seed=seed, include_seen=include_seen, device=device
+    )
+    if as_json:
+        values = {name: estimate.value for name, estimate in result.metrics.items()}
+        intervals = {name: estimate[1:] for name, estimate in result.metrics.items()}
+        print(json.dumps({"pairs": len(result.names), "left_out": result.left_out, **values, "intervals": intervals}))
+    else:
+        print(f"{len(result.names)} pairs; {result.left_out} covers that the model has seen were left out")
+        for name, (value, low, high) in result.metrics.items():
+            print(f"{metrics.TITLES[name]:28}{value:.3f}   95% interval {low:.3f} to {high:.3f}")
+    if roc:
+        plots.plot_roc(result.scores, roc)
+
+
+@app.command()
+def reproduce(
+    paper: Annotated[str, Argument(help="wang or croix.")],
+    covers: Covers,
+    out: Annotated[Path, Option(help="Holds a run for each cell, and table.md. Repeat the command to resume.")],
+    rows: Annotated[list[str] | None, Option(help="A row or pattern, such as 'wang*_wow_0.4'. Repeatable.")] = None,
+    second: Annotated[Path | None, Option(help="Covers from another source, for the rows that need them.")] = None,
+    recipe: Recipe = "paper",
+    minutes: Minutes = None,
+    steps: Steps = None,
+    seed: int = 0,
+    device: Device = None,
+) -> None:
+    """Run a paper's experiments, and print them beside the published figures."""
+    from . import training
+
+    print(
+        training.reproduce(
+            paper, covers, out, rows=rows or (), second=second, recipe=recipe, minutes=minutes, steps=steps, seed=seed, device=device
+        )
+    )
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError, FloatingPointError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

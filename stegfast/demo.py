@@ -1,0 +1,62 @@
+"""A first look: the kernels' speed, and both networks trained on the photographs in the package."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from . import backend, embed, models
+from .data.images import read_gray, write_gray
+from .layers import JointResiduals
+from .training import evaluate, train
+from .training.evaluation import Evaluation, choose_device
+
+PHOTOGRAPHS = Path(__file__).parent / "photographs"
+SEEN, UNSEEN = ("astronaut", "brick", "cell", "coffee", "gravel"), ("camera", "clock_motion")
+ALGORITHM, PAYLOAD, TILE = "s-uniward", 1.0, 96
+
+
+def tiles(name: str, side: int = TILE) -> Tensor:
+    photograph = read_gray(PHOTOGRAPHS / f"{name}.png")
+    return photograph.unfold(0, side, side).unfold(1, side, side).reshape(-1, 1, side, side)
+
+
+@torch.no_grad()
+def speeds() -> Iterator[tuple[str, float, float]]:
+    """What ran on four 256x256 stegos, and its milliseconds on the kernels and in plain torch."""
+    device = choose_device(None)
+    images = embed(tiles("camera", 256), ALGORITHM, PAYLOAD).to(device)
+    modules = {"104-channel front end": JointResiduals()}
+    modules |= {f"{name} inference": models.create(name).eval() for name in ("wang", "croix")}  # type: ignore[misc]
+    for title, module in modules.items():
+        call = partial(module.to(device), images)
+        with backend("reference"):
+            plain = _milliseconds(call, device)
+        yield title, _milliseconds(call, device), plain
+
+
+def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        call()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[1:])
+
+
+def accuracies(folder: Path, minutes: float) -> Iterator[tuple[str, Evaluation]]:
+    """Trains each network on tiles of the SEEN photographs, and tests it on tiles of the UNSEEN."""
+    for part, names in (("seen", SEEN), ("unseen", UNSEEN)):
+        for name in names:
+            for i, tile in enumerate(tiles(name)):
+                write_gray(tile[0], folder / part / f"{name}-{i}.png")
+    for name in ("wang", "croix"):
+        model = train(
+            folder / "seen", folder / name, name, algorithm=ALGORITHM, payload=PAYLOAD, minutes=minutes, split=(9, 1, 0)
+        )
+        yield name, evaluate(model, folder / "unseen", algorithm=ALGORITHM, payload=PAYLOAD)

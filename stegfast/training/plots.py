@@ -1,0 +1,37 @@
+"""The pictures that runs and evaluations write."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from .. import files
+from . import metrics
+
+
+def _save(figure: Figure, path: files.StrPath) -> None:
+    with files.atomic(path) as partial:
+        figure.savefig(partial, dpi=120)
+
+
+def plot_curve(log: Sequence[Mapping[str, float]], path: files.StrPath) -> None:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    panels = {"cross-entropy": ("train_loss", "validation_loss"), "validation": ("accuracy", "auc")}
+    for axes, (title, columns) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for column in columns:
+            axes.plot([row["step"] for row in log], [row[column] for row in log], ".-", label=column)
+        axes.set(title=title, xlabel="step")
+        axes.grid(alpha=0.3)
+        axes.legend()
+    _save(figure, path)
+
+
+def plot_roc(scores: np.ndarray, path: files.StrPath) -> None:
+    figure = Figure(figsize=(4.5, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(*metrics.roc(scores))
+    axes.plot([0, 1], [0, 1], ":", color="gray")
+    title = f"AUC {metrics.figures(scores)['auc']:.3f} on {len(scores)} pairs"
+    axes.set(title=title, xlabel="false positive rate", ylabel="true positive rate", aspect="equal")
+    axes.grid(alpha=0.3)
+    _save(figure, path)

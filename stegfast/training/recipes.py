@@ -1,0 +1,91 @@
+"""How to train: each paper's own way, and a fast one. `progress` runs from 0 to 1 over the budget."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..spec import check_choice
+from .soap import Soap
+
+
+class Stage(NamedTuple):
+    start: float  # in progress
+    side: int | None  # of the crops; None for whole images
+    pairs: int  # in a batch
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    optimizers: Callable[[nn.Module], list[Optimizer]]
+    stages: tuple[Stage, ...]
+    rate: Callable[[float, int], float] = lambda progress, step: 1.0  # multiplies the learning rates
+    boost: Callable[[float], float] = lambda progress: 1.0  # multiplies the change probabilities
+    split: tuple[int, int, int] = (8, 1, 1)
+    epochs: int | None = 100  # the budget if none is given
+    dropout: bool = True
+    settle: bool = False  # fit the BatchNorm statistics afresh before each validation
+    bfloat16: bool = False  # on a GPU
+
+    def batch(self, progress: float, fixed_size: int | None) -> tuple[int | None, int]:
+        """The crops' side and the number of pairs. A model of fixed size gets about as many pixels."""
+        _, side, pairs = [stage for stage in self.stages if stage.start <= progress][-1]
+        if fixed_size is None or side is None:
+            return side, pairs
+        return fixed_size, max(2, pairs * side**2 // fixed_size**2)
+
+
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def _fast_optimizers(model: nn.Module) -> list[Optimizer]:
+    """SOAP for the convolutions. Trainable filters learn slowly, or they would drift off high-pass."""
+    convolutions = {m.weight for m in model.modules() if isinstance(m, nn.Conv2d)}
+    filters = {m.weight for m in model.modules() if hasattr(m, "out_dtype")}
+    wide = {m.weight for m in model.modules() if isinstance(m, nn.Linear) and m.in_features > 128}
+    parameters = _trained(model)
+
+    def adam(chosen: set, rate: float) -> list[Optimizer]:
+        members = [p for p in parameters if p in chosen]
+        return [torch.optim.AdamW(members, rate, (0.9, 0.99), fused=True)] if members else []
+
+    rest = set(parameters) - convolutions - filters - wide
+    return [Soap([p for p in parameters if p in convolutions], 1e-2), *adam(rest, 1e-2), *adam(wide, 1e-3), *adam(filters, 1e-5)]
+
+
+FAST = Recipe(
+    "fast",
+    _fast_optimizers,
+    (Stage(0, 64, 16), Stage(0.9, 128, 4)),
+    rate=lambda progress, step: min((step + 1) / 50, 1, (1 - progress) / 0.7),
+    boost=lambda progress: 4 ** max(0, 1 - progress / 0.3),
+    epochs=None,
+    dropout=False,
+    settle=True,
+    bfloat16=True,
+)
+WANG = Recipe(
+    "wang",
+    lambda model: [torch.optim.Adadelta(_trained(model), 0.4, rho=0.95, eps=1e-8)],
+    (Stage(0, None, 8),),
+    rate=lambda progress, step: 0.95 ** (step // 2000),
+)
+CROIX = Recipe(
+    "croix",
+    lambda model: [torch.optim.SGD(_trained(model), 1e-3, momentum=0.95, weight_decay=2e-4)],
+    (Stage(0, None, 32),),
+    split=(4, 1, 5),
+)
+
+
+def find(name: str, model: str) -> Recipe:
+    """ "paper" is Croix-Net's recipe for it and the two baselines that only its paper has, else Wang-Net's."""
+    check_choice("recipe", name, ("fast", "paper", "wang", "croix"))
+    if name == "paper":
+        name = "croix" if model.startswith(("croix", "zhu", "gbras")) else "wang"
+    return {recipe.name: recipe for recipe in (FAST, WANG, CROIX)}[name]

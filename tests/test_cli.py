@@ -1,0 +1,46 @@
+"""The commands, as a user runs them."""
+
+import json
+import sys
+
+import pytest
+
+from stegfast import cli
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["stegfast", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed.err if status == 2 else printed.out
+
+    return run
+
+
+def test_from_photographs_to_figures(command, covers, tmp_path):
+    assert "20 covers" in command("prepare covers small --size 40")
+    assert "20 stegos" in command("embed small stegos --algorithm wow --payload 0.4 --seed 1")
+    assert "no faults" in command("check small stegos")
+    assert json.loads(command("check small small --json", 1))["faults"]["identical pairs"]
+    assert "validation accuracy" in command("train small --out run --stegos stegos --steps 2 --split 6:2:2")
+    result = json.loads(command("evaluate run/model.safetensors small --stegos stegos --json --roc roc.png"))
+    assert (result["pairs"], result["left_out"]) == (4, 16) and (tmp_path / "roc.png").exists()
+    assert result["intervals"]["auc"][0] <= result["auc"] <= result["intervals"]["auc"][1]
+    assert "20 pairs" in command("evaluate run/model.safetensors small --algorithm hill --payload 0.2 --include-seen")
+    assert "| xu | wow 0.2 |" in command("reproduce wang small --out grid --rows xu_wow_0.2 --steps 1")
+
+
+def test_errors_are_one_line_and_status_2(command, covers):
+    assert command("prepare nowhere out", 2) == "error: there is no folder nowhere\n"
+    assert "got 40" in command("embed covers out --algorithm wow --payload 40", 2)
+    assert "not a safetensors file" in command("evaluate covers/0.png covers --algorithm wow --payload 0.4", 2)
+
+
+def test_info(command):
+    assert "native" in command("info")

@@ -1,0 +1,198 @@
+"""Training, evaluation and the papers' grids, at toy sizes."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import stegfast
+from stegfast.data.folders import embed_folder
+from stegfast.data.images import read_gray, write_gray
+from stegfast.training import evaluate, loop, metrics, reproduce, train
+from stegfast.training.soap import Soap
+
+from .common import photographs
+
+EASY = {"algorithm": "lsb-matching", "payload": 1.0}
+quick = partial(train, **EASY, steps=2, device="cpu")
+
+
+def same_weights(a, b):
+    return all(map(torch.equal, a.state_dict().values(), b.state_dict().values()))
+
+
+def test_the_fast_recipe_learns_and_is_tested_on_unseen_covers(covers, tmp_path):
+    run = tmp_path / "run"
+    train(covers, run, **EASY, steps=150, split=(6, 1, 3))
+    assert {p.name for p in run.iterdir()} == {"model.safetensors", "run.json", "split.json", "log.csv", "curve.png"}
+    result = evaluate(run / "model.safetensors", covers, **EASY)
+    assert result.names == json.loads((run / "split.json").read_text())["test"] and result.left_out == 14
+    assert result.metrics["auc"].value > 0.75 and (result.scores[:, 1] > result.scores[:, 0]).all()
+
+
+@pytest.mark.parametrize(("model", "recipe"), [("wang", "fast"), ("wang", "paper"), ("croix", "paper")])
+def test_a_killed_run_resumes_to_the_same_weights(covers, tmp_path, monkeypatch, model, recipe):
+    run = partial(quick, covers, model=model, recipe=recipe, steps=5)
+    expected, step = run(tmp_path / "whole"), loop.Trainer.step
+
+    def dies_after_one_step(trainer, images):
+        if getattr(trainer, "stepped", False):
+            raise KeyboardInterrupt
+        trainer.stepped = True
+        step(trainer, images)
+
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop.Trainer, "step", dies_after_one_step)
+    for _ in range(4):
+        with pytest.raises(KeyboardInterrupt):
+            run(tmp_path / "killed")
+    assert same_weights(run(tmp_path / "killed"), expected)
+
+
+def test_minutes_follow_the_clock(covers, tmp_path, monkeypatch):
+    now, step = [0.0], loop.Trainer.step
+
+    def read():
+        now[0] += 0.001
+        return now[0]
+
+    def takes_five_seconds(trainer, images):
+        now[0] += 5
+        step(trainer, images)
+
+    monkeypatch.setattr(time, "monotonic", read)
+    monkeypatch.setattr(loop.Trainer, "step", takes_five_seconds)
+    assert train(covers, tmp_path / "run", **EASY, minutes=1).card["steps"] == 11 and now[0] < 60
+
+
+def test_a_run_is_never_overwritten(covers, tmp_path):
+    first = quick(covers, tmp_path / "run")
+    assert same_weights(quick(covers, tmp_path / "run"), first)
+    with pytest.raises(FileExistsError, match="seed 0, not 1"):
+        quick(covers, tmp_path / "run", seed=1)
+    with pytest.raises(FileExistsError, match="not empty"):
+        quick(covers, covers)
+    (covers / "0.png").unlink()
+    with pytest.raises(FileExistsError, match="covers"):
+        quick(covers, tmp_path / "run")
+
+
+def test_neither_transfer_nor_extra_folders_leak_into_the_test_split(covers, tmp_path):
+    shutil.copytree(covers, tmp_path / "extra")
+    write_gray(photographs(1, 40, 90)[0, 0], tmp_path / "extra" / "new.png")
+    first = quick(covers, tmp_path / "first", extra=[tmp_path / "extra"], split=(5, 1, 4))
+    assert len(first.card["trained_on"]) == 11
+    quick(covers, tmp_path / "second", init=tmp_path / "first" / "model.safetensors", split_seed=9, trainable_filters=True)
+    tests = [set(json.loads((tmp_path / run / "split.json").read_text())["test"]) for run in ("first", "second")]
+    assert tests[1] < tests[0]
+
+
+def test_given_jpeg_pairs(covers, tmp_path):
+    for folder, quality in (("c", 95), ("s", 90)):
+        (tmp_path / folder).mkdir()
+        for path in covers.iterdir():
+            gray = Image.open(path)
+            Image.merge("RGB", [gray, gray.rotate(180), gray]).save(tmp_path / folder / f"{path.stem}.jpg", quality=quality)
+    model = train(tmp_path / "c", tmp_path / "run", "xu", stegos=tmp_path / "s", steps=2)
+    assert len(evaluate(model, tmp_path / "c", stegos=tmp_path / "s").names) == 2
+
+
+def test_faulty_stegos_are_refused_before_training(covers, tmp_path):
+    stegos, key = tmp_path / "stegos", torch.randint(2, (48, 48), dtype=torch.uint8)
+    attempt = partial(train, covers, tmp_path / "run", stegos=stegos, steps=1)
+    embed_folder(covers, stegos, "wow", 0.4)
+    (stegos / "3.png").unlink()
+    with pytest.raises(ValueError, match="no stego named 3"):
+        attempt()
+    for path in covers.iterdir():
+        write_gray(read_gray(path).clamp_max(254) + key, stegos / path.name)
+    with pytest.raises(ValueError, match="share an embedding key"):
+        attempt()
+
+
+def test_chance_gets_a_likely_cause(covers, tmp_path, capsys):
+    train(covers, tmp_path / "run", algorithm="wow", payload=0.02, steps=1, split=(1, 3, 0))
+    assert "stayed at chance. 1 steps are too few" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"minutes": 1}, "not both"),
+        ({"steps": 0}, "steps must be over zero"),
+        ({"payload": None}, "both an algorithm and a payload"),
+        ({"model": "ye"}, r"\.png: ye takes only 256x256"),
+        ({"split": (1, 0, 1)}, r"\(1, 0, 1\)"),
+        ({"recipe": "slow"}, "'slow'"),
+        ({"device": "abacus"}, "'abacus'"),
+    ],
+)
+def test_bad_settings_leave_nothing_behind(covers, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        quick(covers, tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+WORKER = """
+import os, sys, torch, stegfast.training as training
+from stegfast.training.loop import Trainer
+fit = Trainer.fit
+def fit_and_tell(self, *arguments):
+    step = self.step
+    self.step = lambda images: (step(images), torch.save([images, *self.model.parameters()], f"{sys.argv[2]}{os.environ['RANK']}"))
+    fit(self, *arguments)
+Trainer.fit = fit_and_tell
+training.train(sys.argv[1], sys.argv[2], algorithm="wow", payload=0.4, minutes=0.1, device="cpu")
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_share_weights_and_not_batches(covers, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    subprocess.run([*torchrun, "--no-python", sys.executable, "-c", WORKER, covers, tmp_path / "run"], check=True, timeout=200)
+    first, second = (torch.load(tmp_path / f"run{rank}") for rank in range(2))
+    assert not torch.equal(first[0], second[0]) and all(map(torch.equal, first[1:], second[1:]))
+    assert stegfast.load(tmp_path / "run" / "model.safetensors").card["steps"] > 0
+
+
+def test_soap_beats_adam_on_correlated_inputs():
+    x = torch.randn(64, 1, 3, 3) + 0.05 * torch.randn(64, 6, 3, 3)
+    target = torch.conv2d(x, torch.randn(4, 6, 3, 3))
+
+    def final_loss(kind):
+        weight = torch.zeros(4, 6, 3, 3, requires_grad=True)
+        optimizer = kind([weight], 0.05, weight_decay=0.0)
+        for _ in range(100):
+            optimizer.zero_grad()
+            (loss := (torch.conv2d(x, weight) - target).square().mean()).backward()
+            optimizer.step()
+        return loss.item()
+
+    assert final_loss(Soap) < final_loss(torch.optim.Adam) / 2
+
+
+def test_metrics_on_a_case_worked_by_hand():
+    scores = np.array([[-3, 4], [-2, 3], [1, -1], [2, 0.5]])
+    expected = {"accuracy": 5 / 8, "tpr": 3 / 4, "fpr": 1 / 2, "pe": 1 / 4, "auc": 3 / 4, "md5": 1 / 2}
+    assert metrics.figures(scores) == expected
+    few, many = metrics.estimates(scores), metrics.estimates(np.tile(scores, (50, 1)))
+    assert all(few[k].low <= many[k].low <= expected[k] <= many[k].high <= few[k].high for k in ("accuracy", "fpr", "auc"))
+
+
+def test_reproduce_resumes_and_tabulates(covers, tmp_path):
+    write_gray(photographs(1, 64, 64)[0, 0], tmp_path / "second" / "a.png")
+    run = partial(reproduce, covers=covers, steps=1, device="cpu")
+    table = run("wang", out=tmp_path / "wang", rows=["wang+transfer_wow_0.4", "ye"])
+    assert "| wang+transfer | wow 0.4 | 92.0 |" in table and "ye was left out" in table
+    assert "--second" in run("croix", out=tmp_path / "croix", rows=["croix+pooled"])
+    again = partial(run, "croix", out=tmp_path / "croix", rows=["croix+*_wow_0.2"], second=tmp_path / "second")
+    assert (table := again()).count("| wow 0.2 |") == 4 and again() == table
+    with pytest.raises(ValueError, match="'zhu' matches no cell"):
+        run("wang", out=tmp_path / "wang", rows=["zhu"])
