@@ -129,7 +129,9 @@ def network_case(name, shape, training, device="cpu", dtype=torch.float32, runti
             exported["OpenVINO, bfloat16"] = partial(peers.openvino, precision="bf16")
         for who, build in exported.items():
             contenders[who] = lambda build=build: build(peers.plain_network(model), images().float())
-    return Case(f"{name}, {'training' if training else 'inference'}, {_label(shape)}{_suffix(dtype)}", contenders)
+    return Case(
+        f"{name}, {'training' if training else 'inference'}, {_label(shape)}{_suffix(dtype)}", contenders
+    )
 
 
 def embedding_case(algorithm, shape):
@@ -178,4 +180,6 @@ def embedding():
     return [embedding_case(algorithm, shape) for algorithm in ("wow", "s-uniward") for shape in shapes]
 
 
-SUITES = {suite.__name__.replace("_", "-"): suite for suite in (front_end, banks, inference, training, embedding)}
+SUITES = {
+    suite.__name__.replace("_", "-"): suite for suite in (front_end, banks, inference, training, embedding)
+}

@@ -60,7 +60,9 @@ def measure(case, rounds=5, slot=0.1, skip=()):
     row = {"case (ms)": case.name} | {who: _figure(ms) for who, ms in median.items()}
     row["speed-up"] = f"{best / median[OURS]:.1f}x"
     if "eager" in calls:
-        row["peak MB, stegfast / eager"] = " / ".join(f"{peak_megabytes(calls[w]):.0f}" for w in (OURS, "eager"))
+        row["peak MB, stegfast / eager"] = " / ".join(
+            f"{peak_megabytes(calls[w]):.0f}" for w in (OURS, "eager")
+        )
     return row
 
 

@@ -31,7 +31,9 @@ class PlainFrontEnd(nn.Module):
         out = self.conv(x)
         if self.minmax:
             groups = out[:, :30].split(filters.GROUP_SIZES, 1)
-            out = torch.cat([out, *(f(g, 1, keepdim=True) for g in groups for f in (torch.amin, torch.amax))], 1)
+            out = torch.cat(
+                [out, *(f(g, 1, keepdim=True) for g in groups for f in (torch.amin, torch.amax))], 1
+            )
         if self.activation == "tanh":
             return self.threshold * out.tanh()
         return F.hardtanh(out, -self.threshold, self.threshold, inplace=not out.requires_grad)
@@ -87,7 +89,9 @@ def onnx_runtime(network, images):
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(_onnx(network, images), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        _onnx(network, images), options, providers=["CPUExecutionProvider"]
+    )
     name, batch = session.get_inputs()[0].name, images.numpy()
     return lambda: np.concatenate([session.run(None, {name: image[None]})[0] for image in batch])
 

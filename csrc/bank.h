@@ -26,6 +26,7 @@ class Bank {
       : spec_(spec),
         image_(image),
         taps_(spec.geometry.taps()),
+        terms_(taps_ + bool(spec.bias)),
         linear_(spec.weight ? spec.weight.size[0] : kSrm + kDistinctDct),
         zero_row_(linear_ + 2 * kGroups),
         patches_((taps_ + 1) * kPitch),
@@ -73,17 +74,11 @@ class Bank {
     respond(chunk);
     std::vector<char> started(zero_row_ + 1);
     for (Index k = 0; k < spec_.channels; ++k) {
-      const auto [row, sign] = channels_[k];
-      if (row == zero_row_) continue;
-      const float* from = read(k);
-      float* to = grads_ + row * kPitch;
-      const bool add = std::exchange(started[row], true);
-      for (Index p = 0; p < count; p += kLanes) store(to + p, (add ? load(to + p) : Vec{}) + sign * load(from + p));
+      const Channel& channel = channels_[k];
+      if (channel.row != zero_row_) differentiate(channel, read(k), count, std::exchange(started[channel.row], true));
     }
-    for (Index row = 0; row <= zero_row_; ++row) {
-      float* grad = grads_ + row * kPitch;
-      started[row] ? differentiate(row, count) : void(std::fill_n(grad, round_up(count, kLanes), 0.f));
-    }
+    for (Index row = 0; row < zero_row_; ++row)
+      if (!started[row] && (spec_.minmax || row < linear_)) std::fill_n(grads_ + row * kPitch, round_up(count, kLanes), 0.f);
     if (spec_.minmax)
       share_extremes(responses_, responses_ + linear_ * kPitch, grads_ + linear_ * kPitch, grads_, count);
   }
@@ -99,15 +94,20 @@ class Bank {
     scatter(patch_grads_, spec_.geometry, chunk, image_grad);
   }
 
-  // After `backward`: adds the chunk's part to sums of shape (taps + 1, filters), the bias last.
-  void add_weight_grad(const Chunk& chunk, double* sums) {
-    const Index pitch = round_up(linear_, kLanes), filters = linear_;
-    if (!by_pixel_) by_pixel_ = Buffer(kChunk * pitch), products_ = Buffer((taps_ + 1) * pitch);
-    transpose(filters, chunk.count, by_pixel_, pitch,
-              [&](Index k, Index p) INLINED { return load(grads_ + std::min(k, zero_row_) * kPitch + p); });
-    multiply({patches_, kPitch, 1, by_pixel_, pitch, products_, pitch, chunk.count}, taps_ + 1, pitch);
-    for (Index t = 0; t <= taps_; ++t)
-      for (Index k = 0; k < filters; ++k) sums[t * filters + k] += products_[t * pitch + k];
+  // After `backward`: adds the chunk's part to the weights' gradient, for `flush_weight_grad`.
+  void add_weight_grad(const Chunk& chunk) {
+    if (!lane_sums_) lane_sums_ = Buffer::zeros(linear_ * terms_ * kLanes);
+    for (Index k = 0; k < linear_; ++k) store(grads_ + k * kPitch + chunk.count, Vec{});
+    add_inner_products(grads_, linear_, patches_, terms_, kPitch, chunk.count, lane_sums_);
+  }
+
+  // Moves that gradient into sums of shape (filters, taps + 1), the bias last.
+  void flush_weight_grad(double* sums) {
+    if (!lane_sums_) return;
+    const float* lanes = lane_sums_;
+    for (Index k = 0; k < linear_; ++k)
+      for (Index t = 0; t < terms_; ++t, lanes += kLanes) sums[k * (taps_ + 1) + t] += total(load(lanes));
+    lane_sums_ = Buffer();
   }
 
  private:
@@ -165,8 +165,7 @@ class Bank {
   void respond(const Chunk& chunk) {
     gather(image_, spec_.geometry, chunk, patches_);
     if (spec_.weight) {
-      const Index depth = taps_ + bool(spec_.bias);
-      multiply({weights_, taps_ + 1, 1, patches_, kPitch, responses_, kPitch, depth}, linear_, chunk.count);
+      multiply({weights_, taps_ + 1, 1, patches_, kPitch, responses_, kPitch, terms_}, linear_, chunk.count);
     } else {
       if (spec_.srm || spec_.minmax) apply_srm<false>(patches_, responses_, chunk.count);
       if (spec_.dct) apply_dct<false>(patches_, responses_ + kSrm * kPitch, chunk.count);
@@ -174,15 +173,19 @@ class Bank {
     if (spec_.minmax) find_extremes(responses_, responses_ + linear_ * kPitch, chunk.count);
   }
 
-  // Takes a row's gradient back through the activation and the division.
-  void differentiate(Index row, Index count) {
-    const float* values = responses_ + row * kPitch;
-    float* grad = grads_ + row * kPitch;
-    const Vec scale = splat(1 / divisor_[row]), bound = splat(spec_.threshold * divisor_[row]);
-    const Vec threshold = splat(spec_.threshold);
+  // Takes a channel's gradient back through its sign, the activation and the division.
+  void differentiate(const Channel& channel, const float* from, Index count, bool add) {
+    const float* values = responses_ + channel.row * kPitch;
+    float* to = grads_ + channel.row * kPitch;
+    const float divisor = divisor_[channel.row];
+    const Vec scale = splat(1 / divisor), gain = channel.sign * scale;
+    const Vec threshold = splat(spec_.threshold), bound = splat(spec_.threshold * divisor);
     auto each = [&](auto through) {
-#pragma GCC unroll 2
-      for (Index p = 0; p < count; p += kLanes) store(grad + p, through(load(values + p), load(grad + p) * scale));
+#pragma GCC unroll 4
+      for (Index p = 0; p < count; p += kLanes) {
+        const Vec grad = through(load(values + p), load(from + p) * gain);
+        store(to + p, add ? load(to + p) + grad : grad);
+      }
     };
     if (spec_.activation == Activation::none) each([](Vec, Vec g) { return g; });
     if (spec_.activation == Activation::tlu) each([=](Vec v, Vec g) { return magnitude(v) <= bound ? g : Vec{}; });
@@ -196,8 +199,8 @@ class Bank {
 
   const BankSpec& spec_;
   const Tensor& image_;
-  const Index taps_, linear_, zero_row_;
-  Buffer patches_, responses_, weights_, grads_, patch_grads_, by_pixel_, products_;
+  const Index taps_, terms_, linear_, zero_row_;
+  Buffer patches_, responses_, weights_, grads_, patch_grads_, lane_sums_;
   std::vector<float> divisor_;
   std::vector<Index> shown_;  // the rows that some channel reads
   std::vector<Channel> channels_;

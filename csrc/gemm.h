@@ -1,7 +1,7 @@
-// The one matrix product behind every dense kernel. Its operands are small and already in cache.
+// The matrix products behind every dense kernel. Their operands are small and already in cache.
 #pragma once
 
-#include "simd.h"
+#include "prefetch.h"
 
 namespace stegfast {
 
@@ -51,11 +51,13 @@ ALWAYS_INLINE void multiply_block(const Product& p, Index row, Index column) {
 }
 
 template <bool Add, int Rows, int Vectors = kBlockVectors>
-void multiply_rows(const Product& p, Index row, Index column, Index columns) {
-  for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes)
+void multiply_rows(const Product& p, Index row, Index column, Index columns, Wishes& wishes) {
+  for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes) {
+    wishes.fetch(std::min<Index>(p.depth * kLanes / 24, 32));  // about what memory delivers meanwhile
     multiply_block<Add, Rows, Vectors>(p, row, column);
+  }
   if constexpr (Vectors > 1)
-    if (column < columns) multiply_rows<Add, Rows, Vectors / 2>(p, row, column, columns);
+    if (column < columns) multiply_rows<Add, Rows, Vectors / 2>(p, row, column, columns, wishes);
 }
 
 // `columns` is rounded up to whole vectors. Rows are shared evenly between blocks, because a block
@@ -63,12 +65,43 @@ void multiply_rows(const Product& p, Index row, Index column, Index columns) {
 template <bool Add = false>
 void multiply(const Product& p, Index rows, Index columns) {
   columns = round_up(columns, kLanes);
+  Wishes& wishes = Wishes::mine();
   for (int row = 0, blocks = ceil_div(rows, kBlockRows); blocks > 0; --blocks) {
     const int height = int(rows - row + blocks - 1) / blocks;
     unroll<kBlockRows>([&](auto i) INLINED {
-      if (height == i + 1) multiply_rows<Add, i + 1>(p, row, 0, columns);
+      if (height == i + 1) multiply_rows<Add, i + 1>(p, row, 0, columns, wishes);
     });
     row += height;
+  }
+}
+
+// sums[i][j] += a[i] * b[j] lane by lane, summed along rows of `length` that are `pitch` apart.
+// Adding up each sum's lanes would give a b^T, with neither operand transposed.
+inline void add_inner_products(const float* a, Index a_rows, const float* b, Index b_rows, Index pitch,
+                               Index length, float* sums) {
+  constexpr int kA = kBlockRows * kBlockVectors > 12 ? 5 : 2, kB = 5;
+  Wishes& wishes = Wishes::mine();
+  for (Index i = 0; i < a_rows; i += kA) {
+    for (Index j = 0; j < b_rows; j += kB) {
+      wishes.fetch(16);
+      const float *left[kA], *right[kB];  // a block past the last row repeats it
+      unroll<kA>([&](auto m) INLINED { left[m] = a + std::min(i + m, a_rows - 1) * pitch; });
+      unroll<kB>([&](auto n) INLINED { right[n] = b + std::min(j + n, b_rows - 1) * pitch; });
+      Vec sum[kA * kB] = {};
+      for (Index p = 0; p < length; p += kLanes) {
+        Vec held[kA];
+        unroll<kA>([&](auto m) INLINED { held[m] = load(left[m] + p); });
+        unroll<kB>([&](auto n) INLINED {
+          const Vec v = load(right[n] + p);
+          unroll<kA>([&](auto m) INLINED { sum[m * kB + n] += held[m] * v; });
+        });
+      }
+      unroll<kA * kB>([&](auto k) INLINED {
+        if (i + k / kB >= a_rows || j + k % kB >= b_rows) return;
+        float* to = sums + ((i + k / kB) * b_rows + j + k % kB) * kLanes;
+        store(to, load(to) + sum[k]);
+      });
+    }
   }
 }
 

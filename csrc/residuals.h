@@ -53,11 +53,13 @@ class GradientReader {
       : grad_(grad),
         channels_(channels),
         channels_last_(grad.stride[1] == 1 && channels >= kLanes),
+        in_place_(grad.type == Type::float32 && grad.stride[3] == 1 && grad.stride[2] == grad.size[3]),
         by_pixel_(channels_last_ ? kChunk * channels + 2 * kLanes : 0),
         rows_((channels_last_ ? round_up(channels, kLanes) : 1) * kPitch) {}
 
   void open(const Chunk& chunk) {
     chunk_ = chunk;
+    wish();
     if (!channels_last_) return;
     with_float_type(grad_.type, [&](auto type) {
       using T = decltype(type);
@@ -73,12 +75,11 @@ class GradientReader {
 
   const float* operator()(Index k) const {
     if (channels_last_) return rows_ + k * kPitch;
+    Wishes::mine().fetch(kChunk);  // a channel further on, if no matrix product has fetched them all
+    if (in_place_ && chunk_.count % kLanes == 0) return at<Float32>(k, 0, chunk_.begin);
     with_float_type(grad_.type, [&](auto type) {
       using T = decltype(type);
       for_each_segment(chunk_, grad_.size[3], [&](Index offset, Index y, Index x, Index count) {
-        // A hundred short streams are more than the hardware prefetcher follows.
-        const auto* ahead = at<T>(std::min(k + 2, channels_ - 1), y, x);
-        for (Index i = 0; grad_.stride[3] == 1 && i < count; i += 64 / sizeof *ahead) __builtin_prefetch(ahead + i);
         read_run<T>(at<T>(k, y, x), grad_.stride[3], count, rows_ + offset);
       });
     });
@@ -86,6 +87,21 @@ class GradientReader {
   }
 
  private:
+  // A hundred short streams are more than the hardware prefetcher follows. Channels last is read at
+  // once, so it asks for the next chunk.
+  void wish() const {
+    Wishes& wishes = Wishes::mine();
+    wishes.clear();
+    with_float_type(grad_.type, [&](auto type) {
+      using T = decltype(type);
+      const Index width = grad_.size[3], bytes = chunk_.count * sizeof(typename T::Scalar);
+      const auto first = [&](Index k) { return at<T>(k, chunk_.begin / width, chunk_.begin % width); };
+      if (channels_last_) return wishes.add(first(0), bytes * channels_, bytes * channels_);
+      for (Index k = 0; k < channels_ && grad_.stride[3] == 1; ++k) wishes.add(first(k), 0, bytes);
+      for (int k = 0; k < 3; ++k) wishes.fetch(kChunk);
+    });
+  }
+
   template <class T>
   const typename T::Scalar* at(Index k, Index y, Index x) const {
     return grad_.at<typename T::Scalar>(chunk_.image, chunk_.plane * channels_ + k, y, x);
@@ -93,37 +109,43 @@ class GradientReader {
 
   const Tensor& grad_;
   const Index channels_;
-  const bool channels_last_;
+  const bool channels_last_, in_place_;
   Buffer by_pixel_, rows_;
   Chunk chunk_{};
 };
 
 // Adds to whichever of these is given: x_grad (float32, contiguous) and weight_sums (float64, of
-// shape (workers, taps + 1, filters)). Responses are computed again, which is cheaper than storing.
+// shape (workers, filters, taps + 1)). Responses are computed again, which is cheaper than storing.
 inline void residuals_backward(const BankSpec& spec, const Tensor& x, const Tensor& grad, const Tensor& x_grad,
                                const Tensor& weight_sums, Index workers) {
   check_residuals(spec, x, grad);
   const Index planes = grad.size[1] / spec.channels, height = grad.size[2], width = grad.size[3];
-  // A band's taps reach into its neighbours' pixels and no further, so even bands run first, then
-  // odd ones: no locks, and the same sums at any thread count.
+  constexpr Index kChunksInFloat = 64;  // then the weights' gradient moves on to float64
+  // A band's taps reach into its neighbours' pixels of x_grad and no further, so even bands run first,
+  // then odd ones: no locks, and the same sums at any thread count.
   const Index band = std::max<Index>(2 * (kMaxSupport + kMaxPadding), ceil_div(2 * kChunk, width));
-  for (Index parity = 0; parity < 2; ++parity) {
-    const Index bands = (ceil_div(height, band) + 1 - parity) / 2, tasks = x.size[0] * planes * bands;
+  const Index rounds = x_grad ? 2 : 1;
+  for (Index round = 0; round < rounds; ++round) {
+    const Index bands = ceil_div(ceil_div(height, band) - round, rounds), tasks = x.size[0] * planes * bands;
     if (tasks == 0) continue;
     in_parallel(workers, [&](Share share) {
       Bank bank(spec, x);
       GradientReader reader(grad, spec.channels);
+      double* sums = weight_sums ? weight_sums.at<double>(share.worker) : nullptr;
+      Index chunks = 0;
       for (Index task = share.begin(tasks); task < share.end(tasks); ++task) {
-        const Index top = (task % bands * 2 + parity) * band, end = std::min(top + band, height) * width;
+        const Index top = (task % bands * rounds + round) * band, end = std::min(top + band, height) * width;
         for (Index begin = top * width; begin < end; begin += kChunk) {
           const Index plane = task / bands % planes;
           const Chunk chunk{task / bands / planes, plane * spec.geometry.depth, begin, std::min(kChunk, end - begin)};
           reader.open({chunk.image, plane, chunk.begin, chunk.count});
           bank.backward(chunk, std::cref(reader));
           if (x_grad) bank.add_image_grad(chunk, x_grad);
-          if (weight_sums) bank.add_weight_grad(chunk, weight_sums.at<double>(share.worker));
+          if (weight_sums) bank.add_weight_grad(chunk);
+          if (weight_sums && ++chunks % kChunksInFloat == 0) bank.flush_weight_grad(sums);
         }
       }
+      bank.flush_weight_grad(sums);
     });
   }
 }

@@ -14,7 +14,7 @@
 #include <sys/mman.h>
 #endif
 
-#include "simd.h"
+#include "prefetch.h"
 
 namespace stegfast {
 
@@ -128,6 +128,7 @@ void in_parallel(Index workers, Work work) {
   auto run = [&](Index begin, Index end) {
     for (Index worker = begin; worker < end; ++worker) {
       try {
+        Wishes::mine().clear();
         work(Share{worker, workers});
       } catch (...) {
         faults[worker] = std::current_exception();

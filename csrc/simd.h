@@ -84,6 +84,13 @@ struct Weave {
   static constexpr int at(int i) { return (i & Run ? kLanes + i - Run : i) + Odd * Run; }
 };
 
+// The sum of the lanes.
+template <int Run = kLanes / 2>
+ALWAYS_INLINE float total(Vec v) {
+  if constexpr (Run == 0) return v[0];
+  else return total<Run / 2>(v + shuffle<Weave<Run, 1>>(v, v));
+}
+
 // Transposes each 4x4 block, then swaps blocks across the diagonal at each larger scale.
 template <int Run = 4>
 ALWAYS_INLINE void transpose(Vec (&v)[kLanes]) {

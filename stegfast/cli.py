@@ -21,17 +21,24 @@ from .data.embedding import ALGORITHMS
 from .kernels import cpu
 
 app = typer.Typer(
-    help="Fast CNN image steganalysis.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    help="Fast CNN image steganalysis.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
 )
 
 Covers = Annotated[Path, Argument(help="A folder of gray covers.")]
 Algorithm = Annotated[str | None, Option(help=f"With --payload: {', '.join(ALGORITHMS)}.")]
 Payload = Annotated[float | None, Option(help="Bits a pixel.")]
-Stegos = Annotated[Path | None, Option(help="A folder of stegos named as their covers, in place of embedding.")]
+Stegos = Annotated[
+    Path | None, Option(help="A folder of stegos named as their covers, in place of embedding.")
+]
 Format = Annotated[str, Option(help="png or pgm.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
 Recipe = Annotated[str, Option(help="fast, or paper for the published one.")]
-Minutes = Annotated[float | None, Option(help="A run's time limit. By default 30, or 100 epochs under paper.")]
+Minutes = Annotated[
+    float | None, Option(help="A run's time limit. By default 30, or 100 epochs under paper.")
+]
 Steps = Annotated[int | None, Option(help="A number of steps in place of a time limit; it repeats exactly.")]
 Device = Annotated[str | None, Option(help="cpu or cuda. By default, a GPU if there is one.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -100,7 +107,9 @@ def embed(
     """Write a stego of each cover, each with its own key."""
     from .data.folders import embed_folder
 
-    print(f"wrote {len(embed_folder(covers, out, algorithm, payload, seed, format, overwrite))} stegos to {out}")
+    print(
+        f"wrote {len(embed_folder(covers, out, algorithm, payload, seed, format, overwrite))} stegos to {out}"
+    )
 
 
 @app.command()
@@ -112,7 +121,10 @@ def check(covers: Covers, stegos: Path, as_json: Json = False) -> None:
     if as_json:
         print(json.dumps(vars(found)))
     else:
-        print(f"{found.pairs} pairs, {found.change_rate:.2%} of pixels changed{'' if found.faults else ', no faults'}")
+        print(
+            f"{found.pairs} pairs, {found.change_rate:.2%} of pixels changed",
+            end="\n" if found.faults else ", no faults\n",
+        )
         for kind, names in found.faults.items():
             print(f"{kind} ({len(names)})", *names, sep="\n  ")
     raise typer.Exit(bool(found.faults))
@@ -133,7 +145,9 @@ def train(
     extra: Annotated[list[Path] | None, Option(help="More covers, for training only. Repeatable.")] = None,
     extra_stegos: Annotated[list[Path] | None, Option(help="Given stegos for each --extra.")] = None,
     extra_only: Annotated[bool, Option("--extra-only", help="COVERS only validate and test.")] = False,
-    trainable_filters: Annotated[bool, Option("--trainable-filters", help="Train Wang-Net's filters.")] = False,
+    trainable_filters: Annotated[
+        bool, Option("--trainable-filters", help="Train Wang-Net's filters.")
+    ] = False,
     split: Annotated[str | None, Option(help="train:validation:test, such as 8:1:1.")] = None,
     split_seed: int = 0,
     seed: int = 0,
@@ -197,12 +211,23 @@ def evaluate(
     if roc and roc.exists() and not overwrite:
         raise FileExistsError(f"{roc} exists; choose another file, or pass --overwrite")
     result = training.evaluate(
-        model, covers, algorithm=algorithm, payload=payload, stegos=stegos, seed=seed, include_seen=include_seen, device=device
+        model,
+        covers,
+        algorithm=algorithm,
+        payload=payload,
+        stegos=stegos,
+        seed=seed,
+        include_seen=include_seen,
+        device=device,
     )
     if as_json:
         values = {name: estimate.value for name, estimate in result.metrics.items()}
         intervals = {name: estimate[1:] for name, estimate in result.metrics.items()}
-        print(json.dumps({"pairs": len(result.names), "left_out": result.left_out, **values, "intervals": intervals}))
+        print(
+            json.dumps(
+                {"pairs": len(result.names), "left_out": result.left_out, **values, "intervals": intervals}
+            )
+        )
     else:
         print(f"{len(result.names)} pairs; {result.left_out} covers that the model has seen were left out")
         for name, (value, low, high) in result.metrics.items():
@@ -215,9 +240,15 @@ def evaluate(
 def reproduce(
     paper: Annotated[str, Argument(help="wang or croix.")],
     covers: Covers,
-    out: Annotated[Path, Option(help="Holds a run for each cell, and table.md. Repeat the command to resume.")],
-    rows: Annotated[list[str] | None, Option(help="A row or pattern, such as 'wang*_wow_0.4'. Repeatable.")] = None,
-    second: Annotated[Path | None, Option(help="Covers from another source, for the rows that need them.")] = None,
+    out: Annotated[
+        Path, Option(help="Holds a run for each cell, and table.md. Repeat the command to resume.")
+    ],
+    rows: Annotated[
+        list[str] | None, Option(help="A row or pattern, such as 'wang*_wow_0.4'. Repeatable.")
+    ] = None,
+    second: Annotated[
+        Path | None, Option(help="Covers from another source, for the rows that need them.")
+    ] = None,
     recipe: Recipe = "paper",
     minutes: Minutes = None,
     steps: Steps = None,
@@ -229,7 +260,16 @@ def reproduce(
 
     print(
         training.reproduce(
-            paper, covers, out, rows=rows or (), second=second, recipe=recipe, minutes=minutes, steps=steps, seed=seed, device=device
+            paper,
+            covers,
+            out,
+            rows=rows or (),
+            second=second,
+            recipe=recipe,
+            minutes=minutes,
+            steps=steps,
+            seed=seed,
+            device=device,
         )
     )
 

@@ -57,6 +57,12 @@ def accuracies(folder: Path, minutes: float) -> Iterator[tuple[str, Evaluation]]
                 write_gray(tile[0], folder / part / f"{name}-{i}.png")
     for name in ("wang", "croix"):
         model = train(
-            folder / "seen", folder / name, name, algorithm=ALGORITHM, payload=PAYLOAD, minutes=minutes, split=(9, 1, 0)
+            folder / "seen",
+            folder / name,
+            name,
+            algorithm=ALGORITHM,
+            payload=PAYLOAD,
+            minutes=minutes,
+            split=(9, 1, 0),
         )
         yield name, evaluate(model, folder / "unseen", algorithm=ALGORITHM, payload=PAYLOAD)

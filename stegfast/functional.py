@@ -10,7 +10,15 @@ from .ops import blocks as block_ops
 from .ops.residuals import residuals
 from .spec import Bank, Block, Pointwise
 
-__all__ = ["Block", "Pointwise", "conv_block", "conv_blocks", "filter_bank", "joint_residuals", "srm_residuals"]
+__all__ = [
+    "Block",
+    "Pointwise",
+    "conv_block",
+    "conv_blocks",
+    "filter_bank",
+    "joint_residuals",
+    "srm_residuals",
+]
 
 
 def joint_residuals(
@@ -102,7 +110,7 @@ def conv_blocks(x: Tensor, blocks: Sequence[Block], front: Bank | None = None) -
         spec.check_images(batch, front)
     elif not x.is_floating_point():
         raise TypeError(f"a block takes floating-point features; got {x.dtype}")
-    shape = batch.shape if front is None else front.output_shape(batch)
+    shape: Sequence[int] = batch.shape if front is None else front.output_shape(batch)
     for block in blocks:
         shape = _check_block(block, shape, x, takes_x=front is None and block is blocks[0])
     out = block_ops.conv_blocks(batch, blocks, front)

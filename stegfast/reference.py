@@ -89,8 +89,9 @@ def residuals(
         out = bank.threshold * out.tanh()
     if out.shape[1] < bank.channels:
         out = F.pad(out, (0, 0, 0, 0, 0, bank.channels - out.shape[1]))
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return out.reshape(shape).to(dtype).contiguous(memory_format=layout)
+    out = out.reshape(shape).to(dtype)
+    # vmap refuses memory formats, but not permutations.
+    return out.movedim(1, 3).contiguous().movedim(3, 1) if channels_last else out.contiguous()
 
 
 def _responses(planes: Tensor, bank: Bank, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """What each op is asked to do, in the one form that the reference and every kernel read."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -105,7 +106,7 @@ def encode(settings: Bank | Pointwise | None) -> list[float]:
 
 
 def decode(kind: type[Settings], numbers: Sequence[float]) -> Settings:
-    return kind._make(cast(n) for cast, n in zip(kind.__annotations__.values(), numbers, strict=True))
+    return kind._make(map(operator.call, kind.__annotations__.values(), numbers))
 
 
 def decode_optional(kind: type[Settings], numbers: Sequence[float]) -> Settings | None:

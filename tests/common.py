@@ -38,7 +38,7 @@ def pixels(*shape):
 
 
 def relative(found, expected):
-    return ((found.cpu().double() - expected).norm() / expected.norm()).item()
+    return ((found.cpu().double() - expected).norm() / expected.double().norm()).item()
 
 
 def assert_within(found, expected, tolerance=FRONT_END):

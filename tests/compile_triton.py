@@ -41,7 +41,10 @@ def calls(images=2, side=64):
     def link(channels, *settings, keep=None):
         return spec.Link(spec.Pointwise(*settings), *torch.ones(4, channels), keep)
 
-    wang, croix = link(32, 0.0, 3.0, False, True), link(60, -0.1, torch.inf, True, keep=torch.ones(images, 60))
+    wang, croix = (
+        link(32, 0.0, 3.0, False, True),
+        link(60, -0.1, torch.inf, True, keep=torch.ones(images, 60)),
+    )
     planar = features(104, layout=torch.contiguous_format)
     forward, backward = kernels.residuals, kernels.residuals_backward
     return {
@@ -61,7 +64,9 @@ def calls(images=2, side=64):
             features(32, HALF, side=side // 2), features(32, HALF), None, wang, True
         ),
         "croix*": lambda: kernels.pointwise(features(60), torch.ones(60), croix),
-        "croix backward": lambda: kernels.pointwise_backward(features(60), features(60), torch.ones(60), croix, True),
+        "croix backward": lambda: kernels.pointwise_backward(
+            features(60), features(60), torch.ones(60), croix, True
+        ),
     }
 
 
@@ -83,7 +88,9 @@ def launches(call, target):
 def facts(compiled):
     if "amdgcn" in compiled.asm:
         code = compiled.asm["amdgcn"]
-        registers, spills = (re.search(rf"\.{key}:\s*(\d+)", code)[1] for key in ("vgpr_count", "vgpr_spill_count"))
+        registers, spills = (
+            re.search(rf"\.{key}:\s*(\d+)", code)[1] for key in ("vgpr_count", "vgpr_spill_count")
+        )
         stores = re.findall(r"(?:global|buffer)_store_(\w+)", code)
         wide = all(store == "dwordx4" for store in stores)
     else:
@@ -91,7 +98,9 @@ def facts(compiled):
         with tempfile.NamedTemporaryFile() as file:
             file.write(compiled.asm["cubin"])
             file.flush()
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+            usage = subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+            )
         registers, spills = (re.search(rf"{key}:(\d+)", usage)[1] for key in ("REG", "STACK"))
         wide = all(store.endswith(("v4.b32", "v2.b64")) for store in re.findall(r"st\.global\S*", code))
     tf32 = re.search(r"\.tf32|_xf32", code) is not None
@@ -101,6 +110,8 @@ def facts(compiled):
 if __name__ == "__main__":
     target, resized = TARGETS[sys.argv[1]], calls(images=1, side=36)
     for name, call in calls().items():
-        for (source, options), (other, _) in zip(launches(call, target), launches(resized[name], target), strict=True):
+        for (source, options), (other, _) in zip(
+            launches(call, target), launches(resized[name], target), strict=True
+        ):
             row = {"call": name, "kernel": source.name, "reused": source.hash() == other.hash()}
             print(json.dumps(row | facts(triton.compile(source, target, options))), flush=True)

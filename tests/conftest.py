@@ -10,7 +10,12 @@ from stegfast.kernels import cpu
 from .common import Backend, photographs
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
 torch.backends.cudnn.allow_tf32 = False

@@ -83,7 +83,9 @@ def test_block(backend, kind, training):
 @pytest.mark.parametrize("kind", KINDS)
 def test_inference(backend, kind):
     with torch.no_grad():
-        compare(backend, randomized(ConvBlock(30, 16, **KINDS[kind])).eval(), torch.randn(1, 30, 9, 18), False)
+        compare(
+            backend, randomized(ConvBlock(30, 16, **KINDS[kind])).eval(), torch.randn(1, 30, 9, 18), False
+        )
 
 
 @given(
@@ -132,7 +134,9 @@ def test_dropout_draws_what_torch_draws(instruction_set):
 
 
 def test_dropout_drops_whole_channels_and_their_gradients(backend):
-    first, second = (ConvBlock(16, 16, 1, norm=False, negative_slope=1.0, bias=False, dropout=p) for p in (0, 0.5))
+    first, second = (
+        ConvBlock(16, 16, 1, norm=False, negative_slope=1.0, bias=False, dropout=p) for p in (0, 0.5)
+    )
     for block in (first, second):
         nn.init.dirac_(block.conv.weight)
     x = torch.ones(4, 16, 3, 3, device=backend.device, requires_grad=True)
@@ -151,7 +155,9 @@ def test_variance_stays_accurate_beside_a_large_mean(backend):
 
 @pytest.mark.parametrize("options", [{"momentum": None}, {"track_running_stats": False}, {"affine": False}])
 def test_other_batch_norms(backend, options):
-    compare(backend, ConvStack(ConvBlock(3, 4, norm=False), nn.BatchNorm2d(4, **options)), torch.randn(2, 3, 6, 6))
+    compare(
+        backend, ConvStack(ConvBlock(3, 4, norm=False), nn.BatchNorm2d(4, **options)), torch.randn(2, 3, 6, 6)
+    )
 
 
 @pytest.mark.parametrize("training", [True, False])

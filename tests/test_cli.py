@@ -32,14 +32,18 @@ def test_from_photographs_to_figures(command, covers, tmp_path):
     result = json.loads(command("evaluate run/model.safetensors small --stegos stegos --json --roc roc.png"))
     assert (result["pairs"], result["left_out"]) == (4, 16) and (tmp_path / "roc.png").exists()
     assert result["intervals"]["auc"][0] <= result["auc"] <= result["intervals"]["auc"][1]
-    assert "20 pairs" in command("evaluate run/model.safetensors small --algorithm hill --payload 0.2 --include-seen")
+    assert "20 pairs" in command(
+        "evaluate run/model.safetensors small --algorithm hill --payload 0.2 --include-seen"
+    )
     assert "| xu | wow 0.2 |" in command("reproduce wang small --out grid --rows xu_wow_0.2 --steps 1")
 
 
 def test_errors_are_one_line_and_status_2(command, covers):
     assert command("prepare nowhere out", 2) == "error: there is no folder nowhere\n"
     assert "got 40" in command("embed covers out --algorithm wow --payload 40", 2)
-    assert "not a safetensors file" in command("evaluate covers/0.png covers --algorithm wow --payload 0.4", 2)
+    assert "not a safetensors file" in command(
+        "evaluate covers/0.png covers --algorithm wow --payload 0.4", 2
+    )
 
 
 def test_info(command):

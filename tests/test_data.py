@@ -47,7 +47,9 @@ def deep_colour_png(path):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(7))) + chunk(b"IEND", b""))
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(7))) + chunk(b"IEND", b"")
+    )
 
 
 def cut_off(path):
@@ -100,7 +102,9 @@ def test_prepare(tmp_path):
 def test_embed_folder_is_embed_and_overwrites_nothing_unasked(covers):
     out = covers / "stegos"
     embed_folder(covers, out, "hill", 0.4, seed=3)
-    assert torch.equal(read_gray(out / "7.png"), stegfast.embed(read_gray(covers / "7.png")[None], "hill", 0.4, 3)[0])
+    assert torch.equal(
+        read_gray(out / "7.png"), stegfast.embed(read_gray(covers / "7.png")[None], "hill", 0.4, 3)[0]
+    )
     with pytest.raises(FileExistsError, match="--overwrite"):
         embed_folder(covers, out, "hill", 0.4)
     assert len(embed_folder(covers, out, "hill", 0.4, overwrite=True)) == 20
@@ -128,7 +132,11 @@ def test_check_finds_each_fault(covers, tmp_path):
     (stegos / "4.pgm").write_bytes(b"")
     shutil.copy(covers / "5.png", covers / "6.png")
     shutil.copy(stegos / "5.pgm", stegos / "6.pgm")
-    found = [(kind.split(":")[0], names[0][-17:]) for kind, names in audit.check(covers, stegos).faults.items() if len(names) == 1]
+    found = [
+        (kind.split(":")[0], names[0][-17:])
+        for kind, names in audit.check(covers, stegos).faults.items()
+        if len(names) == 1
+    ]
     assert [kind for kind, _ in found] == [
         *("strays", "strays", "identical pairs", "changes beyond ±1"),
         *("pairs of different sizes", "unreadable files", "duplicate covers"),
@@ -149,8 +157,15 @@ def test_splits_are_seeded_and_keep_copies_and_seen_covers_in_place():
     prints = {f"{i}{copy}": f"p{i}" for i in range(50) for copy in "ab"}
     parts = split(prints, (4, 1, 5))
     assert parts == split(prints, (4, 1, 5)) != split(prints, (4, 1, 5), seed=1)
-    assert [(len(part), len({prints[n] for n in part})) for part in parts.values()] == [(40, 20), (10, 5), (50, 25)]
-    seen = {"trained_on": {prints[n] for n in parts["train"]}, "validated_on": {prints[n] for n in parts["validation"]}}
+    assert [(len(part), len({prints[n] for n in part})) for part in parts.values()] == [
+        (40, 20),
+        (10, 5),
+        (50, 25),
+    ]
+    seen = {
+        "trained_on": {prints[n] for n in parts["train"]},
+        "validated_on": {prints[n] for n in parts["validation"]},
+    }
     later = split(prints, (8, 1, 1), seed=5, **seen)
     assert set(later["test"]) < set(parts["test"]) and later["validation"] == parts["validation"]
 
@@ -162,7 +177,9 @@ def test_batches_are_paired_turned_alike_and_fresh(covers, tmp_path):
     views = {c.numpy().tobytes() for turns in range(4) for c in (cover.rot90(turns), cover.T.rot90(turns))}
     assert {image.numpy().tobytes() for image in batch[:200]} == views
     assert changes.unique().tolist() == [-1, 0, 1] and len(changes.unique(dim=0)) == 200
-    assert changes.abs().float().mean() == pytest.approx(2 * source.probabilities("3", cover).mean().item(), rel=0.03)
+    assert changes.abs().float().mean() == pytest.approx(
+        2 * source.probabilities("3", cover).mean().item(), rel=0.03
+    )
 
 
 def test_batches_of_mixed_sizes(covers, tmp_path):

@@ -22,7 +22,9 @@ def saturated(height, width):
 @pytest.mark.parametrize("size", [(64, 64), (45, 71)])
 def test_costs_match_conseal(algorithm, size):
     oracle, cover = getattr(pytest.importorskip("conseal"), algorithm.replace("-", "")), saturated(*size)
-    for found, expected in zip(stegfast.costs(cover, algorithm), oracle.compute_cost_adjusted(cover[0, 0].numpy()), strict=True):
+    for found, expected in zip(
+        stegfast.costs(cover, algorithm), oracle.compute_cost_adjusted(cover[0, 0].numpy()), strict=True
+    ):
         found, usable = found[0, 0].numpy(), expected < 100
         np.testing.assert_allclose(found[usable], expected[usable], rtol=1e-3)
         assert usable.mean() > 0.8 and (found[~usable] > 99).all()
@@ -30,9 +32,16 @@ def test_costs_match_conseal(algorithm, size):
 
 @pytest.mark.parametrize("algorithm", ADAPTIVE)
 def test_change_rates_match_conseal(algorithm):
-    oracle, cover = getattr(pytest.importorskip("conseal"), algorithm.replace("-", "")), photographs(1, 256, 256)
-    expected = (oracle.simulate_single_channel(cover[0, 0].numpy(), alpha=0.4, seed=1) != cover[0, 0].numpy()).mean()
-    assert (stegfast.embed(cover, algorithm, 0.4, 1) != cover).float().mean() == pytest.approx(expected, rel=0.05)
+    oracle, cover = (
+        getattr(pytest.importorskip("conseal"), algorithm.replace("-", "")),
+        photographs(1, 256, 256),
+    )
+    expected = (
+        oracle.simulate_single_channel(cover[0, 0].numpy(), alpha=0.4, seed=1) != cover[0, 0].numpy()
+    ).mean()
+    assert (stegfast.embed(cover, algorithm, 0.4, 1) != cover).float().mean() == pytest.approx(
+        expected, rel=0.05
+    )
 
 
 @pytest.mark.parametrize("algorithm", ADAPTIVE)
@@ -65,7 +74,9 @@ def test_keys_follow_the_seed_and_the_pixels():
 
 def test_strided_tiny_and_empty_covers():
     covers = photographs(2, 40, 50).mT
-    assert torch.equal(stegfast.embed(covers, "wow", 0.4, 1), stegfast.embed(covers.contiguous(), "wow", 0.4, 1))
+    assert torch.equal(
+        stegfast.embed(covers, "wow", 0.4, 1), stegfast.embed(covers.contiguous(), "wow", 0.4, 1)
+    )
     assert stegfast.costs(covers[..., :1, :3], "hill")[0].shape == (2, 1, 1, 3)
     assert stegfast.embed(covers[:0], "wow", 0.4).shape == (0, 1, 50, 40)
 

@@ -16,7 +16,9 @@ SELECTIONS = [(s, d, m) for s in (True, False) for d in (True, False) for m in (
 def compare(backend, x, name="joint_residuals", tensors=None, lay_out=lambda grad: grad, **options):
     """Checks the output, and the gradients of `x` and of the other `tensors`."""
     tensors = {"x": x, **(tensors or {})}
-    ours = {k: t.to(backend.device).detach().requires_grad_(t.is_floating_point()) for k, t in tensors.items()}
+    ours = {
+        k: t.to(backend.device).detach().requires_grad_(t.is_floating_point()) for k, t in tensors.items()
+    }
     exact = {k: t.double().detach().requires_grad_() for k, t in tensors.items()}
     found = getattr(functional, name)(**ours, **options)
     assert found.is_contiguous(memory_format=options.get("memory_format", torch.contiguous_format))
@@ -132,7 +134,11 @@ def test_a_nan_reaches_every_output_whose_taps_cover_it(backend, activation, tra
     x, taps = pixels(1, 1, 9, 9).float(), torch.cat([filters.srm(), filters.dct()])
     x[..., 4, 4] = torch.nan
     weight = taps.to(backend.device) if trainable else None
-    found = functional.joint_residuals(x.to(backend.device), activation=activation, weight=weight)[0].isnan().cpu()
+    found = (
+        functional.joint_residuals(x.to(backend.device), activation=activation, weight=weight)[0]
+        .isnan()
+        .cpu()
+    )
     covered = taps[:, 0].flip(1, 2) != 0
     groups = [group.any(0) for group in covered[:30].split(filters.GROUP_SIZES) for _ in range(2)]
     assert found[:, 2:7, 2:7][torch.cat([covered, torch.stack(groups)])].all()
@@ -161,7 +167,9 @@ def test_filter_banks(backend, weight, size, margins, padding, activation, layou
     tensors = {"weight": torch.randn(weight) / 50} | ({"bias": torch.randn(weight[0])} if bias else {})
     options = {"margins": margins, "padding": padding, "activation": activation, "memory_format": layouts[0]}
     x = pixels(2, weight[1], *size).float()
-    compare(backend, x, "filter_bank", tensors, lambda grad: grad.contiguous(memory_format=layouts[1]), **options)
+    compare(
+        backend, x, "filter_bank", tensors, lambda grad: grad.contiguous(memory_format=layouts[1]), **options
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -172,7 +180,12 @@ def test_16_bit_outputs_round_as_torch_does(instruction_set, dtype):
 
 
 def test_results_repeat_bit_for_bit(backend):
-    x = pixels(3, 1, *((9, 9) if backend.interpreted else (67, 90))).float().to(backend.device).requires_grad_()
+    x = (
+        pixels(3, 1, *((9, 9) if backend.interpreted else (67, 90)))
+        .float()
+        .to(backend.device)
+        .requires_grad_()
+    )
     weight = filters.srm().to(backend.device).requires_grad_()
 
     def run():

@@ -66,7 +66,11 @@ def test_16_bit_modules_keep_their_fixed_taps(cast, make):
 def test_output_types_and_unbatched_images():
     x = pixels(2, 6, 7)
     assert SRMResiduals()(x).shape == (60, 6, 7)
-    assert [SRMResiduals()(x.to(t)).dtype for t in (torch.uint8, torch.half, torch.double)] == [torch.float, torch.half, torch.double]
+    assert [SRMResiduals()(x.to(t)).dtype for t in (torch.uint8, torch.half, torch.double)] == [
+        torch.float,
+        torch.half,
+        torch.double,
+    ]
     with torch.autocast("cpu"):
         assert torch.equal(JointResiduals()(x), JointResiduals(out_dtype=torch.float32)(x).bfloat16())
 
@@ -125,8 +129,8 @@ def run_python(code):
 
 @pytest.mark.slow
 def test_import_and_first_call_load_nothing_heavy():
-    code = "import sys, torch, stegfast; stegfast.models.create('wang')(torch.ones(2, 1, 32, 32)).sum().backward()"
-    loaded = run_python(f"{code}; print(*sys.modules)").stdout.split()
+    call = "stegfast.models.create('wang')(torch.ones(2, 1, 32, 32)).sum().backward()"
+    loaded = run_python(f"import sys, torch, stegfast; {call}; print(*sys.modules)").stdout.split()
     assert not {"triton", "matplotlib", "typer", "sklearn", "scipy", "torch._dynamo"} & set(loaded)
 
 
@@ -134,6 +138,7 @@ def test_import_and_first_call_load_nothing_heavy():
 def test_without_the_extension_the_reference_serves_and_says_so_once():
     done = run_python(
         "import sys, torch; sys.modules['stegfast.kernels._baseline'] = None; import stegfast\n"
-        "for name in ('wang', 'croix'): print(*stegfast.models.create(name)(torch.ones(3, 1, 32, 32)).shape)"
+        "for name in ('wang', 'croix'):\n"
+        "    print(*stegfast.models.create(name)(torch.ones(3, 1, 32, 32)).shape)"
     )
     assert done.stdout == "3 2\n3 2\n" and done.stderr.count("extension is missing") == 1

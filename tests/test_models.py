@@ -104,14 +104,20 @@ def test_sizes_follow_the_descriptions():
 
 @pytest.mark.parametrize(
     ("name", "shape", "message"),
-    [("wang", (1, 1, 31, 64), "31x64"), ("croix", (1, 3, 32, 32), r"\(1, 3, 32, 32\)"), ("ye", (1, 1, 64, 64), "256")],
+    [
+        ("wang", (1, 1, 31, 64), "31x64"),
+        ("croix", (1, 3, 32, 32), r"\(1, 3, 32, 32\)"),
+        ("ye", (1, 1, 64, 64), "256"),
+    ],
 )
 def test_bad_images(name, shape, message):
     with pytest.raises(ValueError, match=message):
         models.create(name)(torch.zeros(shape))
 
 
-@pytest.mark.parametrize(("name", "options"), [*((n, {}) for n in models.NAMES), ("wang", {"trainable": True})])
+@pytest.mark.parametrize(
+    ("name", "options"), [*((n, {}) for n in models.NAMES), ("wang", {"trainable": True})]
+)
 def test_save_and_load(tmp_path, name, options):
     model = models.create(name, **options)
     images = photographs(2, model.min_size, model.min_size)

@@ -42,7 +42,9 @@ def oracle(image, mode):
     return np.stack([*(r for group in groups for r in group), *dct, *extremes])
 
 
-@pytest.mark.parametrize(("padding", "mode"), [("zeros", "constant"), ("reflect", "mirror"), ("valid", "constant")])
+@pytest.mark.parametrize(
+    ("padding", "mode"), [("zeros", "constant"), ("reflect", "mirror"), ("valid", "constant")]
+)
 @pytest.mark.parametrize("activation", [None, "tlu", "tanh"])
 def test_reference_matches_scipy(padding, mode, activation):
     x = pixels(1, 2, 11, 13).double()
@@ -71,7 +73,9 @@ def test_fold_keeps_the_convolution():
     x, weight = pixels(2, 1, 9, 9).double(), torch.randn(4, 104, 3, 3, dtype=torch.float64)
     whole = reference.joint_residuals(x)
     distinct = [*range(30), *(30 + 8 * i + j for i in range(5) for j in range(5)), *range(94, 104)]
-    torch.testing.assert_close(F.conv2d(whole[:, distinct], filters.fold(weight, 30)), F.conv2d(whole, weight))
+    torch.testing.assert_close(
+        F.conv2d(whole[:, distinct], filters.fold(weight, 30)), F.conv2d(whole, weight)
+    )
 
 
 @pytest.mark.parametrize("activation", [None, "tlu", "tanh"])

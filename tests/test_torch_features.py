@@ -23,6 +23,7 @@ LAYERS = {
     "block": lambda: ConvBlock(1, 6, 5, pool=True),
 }
 MAIN = [*LAYERS, "wang", "croix"]
+BASELINES = ["ye", "xu", "yedroudj", "zhu", "gbras"]
 ALL = [*LAYERS, *models.NAMES]
 
 
@@ -73,13 +74,15 @@ def test_opcheck_on_every_op_as_the_layers_call_it(backend):
     for op, arguments in recorder.calls:
         differentiable = op.name().endswith(("residuals", "link", "pointwise"))
         leaves = torch.utils._pytree.tree_map_only(
-            torch.Tensor, lambda t, on=differentiable: t.detach().requires_grad_(on and t.requires_grad), arguments
+            torch.Tensor,
+            lambda t, on=differentiable: t.detach().requires_grad_(on and t.requires_grad),
+            arguments,
         )
         torch.library.opcheck(op, leaves)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", [*MAIN, *BASELINES])
 def test_one_dynamic_graph_trains(name):
     module, images = build(name)
     compiled = torch.compile(module.train(), backend="aot_eager", fullgraph=True, dynamic=name != "ye")
@@ -94,7 +97,10 @@ def test_inductor(name):
     compiled = torch.compile(twin := copy.deepcopy(module), fullgraph=True)
     with torch.no_grad():
         assert relative(compiled(images), module(images)) < BLOCK
-    assert relative(gradient(twin.train(), compiled, images), gradient(module.train(), module, images)) < NETWORK_GRADIENT
+    assert (
+        relative(gradient(twin.train(), compiled, images), gradient(module.train(), module, images))
+        < NETWORK_GRADIENT
+    )
     assert all(relative(*pair) < BLOCK for pair in zip(twin.buffers(), module.buffers(), strict=True))
 
 
@@ -114,12 +120,14 @@ def test_export(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*MAIN, "ye", "xu", "yedroudj", "zhu", "gbras"])
+@pytest.mark.parametrize("name", [*MAIN, *BASELINES])
 def test_onnx(name):
     onnxruntime = pytest.importorskip("onnxruntime")
     module, images = build(name)
     program = torch.onnx.export(module, (images,), dynamo=True, verbose=False, input_names=["x"])
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        program.model_proto.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
     (found,) = session.run(None, {"x": images.flip(0).numpy()})
     assert relative(torch.from_numpy(found), module(images.flip(0))) < BLOCK
 
@@ -177,7 +185,12 @@ def test_higher_derivatives_are_right_or_an_error(name):
         with torch.autograd.forward_ad.dual_level():
             dual = module(torch.autograd.forward_ad.make_dual(images, images.sin()))
             tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
-        return tangent, torch.func.grad(loss)(images), torch.func.jvp(module, (images,), (images.sin(),))[1], torch.vmap(module)(images)
+        return (
+            tangent,
+            torch.func.grad(loss)(images),
+            torch.func.jvp(module, (images,), (images.sin(),))[1],
+            torch.vmap(module)(images),
+        )
 
     found = transforms()
     with stegfast.backend("reference"):

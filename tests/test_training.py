@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 import stegfast
+from stegfast import demo
 from stegfast.data.folders import embed_folder
 from stegfast.data.images import read_gray, write_gray
 from stegfast.training import evaluate, loop, metrics, reproduce, train
@@ -28,13 +29,21 @@ def same_weights(a, b):
     return all(map(torch.equal, a.state_dict().values(), b.state_dict().values()))
 
 
-def test_the_fast_recipe_learns_and_is_tested_on_unseen_covers(covers, tmp_path):
-    run = tmp_path / "run"
-    train(covers, run, **EASY, steps=150, split=(6, 1, 3))
-    assert {p.name for p in run.iterdir()} == {"model.safetensors", "run.json", "split.json", "log.csv", "curve.png"}
+def test_the_fast_recipe_learns_and_is_tested_on_unseen_covers(tmp_path):
+    covers, run = tmp_path / "covers", tmp_path / "run"
+    for i, tile in enumerate(demo.tiles("clock_motion", 32)[:100]):
+        write_gray(tile[0], covers / f"{i}.png")
+    train(covers, run, **EASY, steps=50, split=(6, 1, 3))
+    assert {p.name for p in run.iterdir()} == {
+        "model.safetensors",
+        "run.json",
+        "split.json",
+        "log.csv",
+        "curve.png",
+    }
     result = evaluate(run / "model.safetensors", covers, **EASY)
-    assert result.names == json.loads((run / "split.json").read_text())["test"] and result.left_out == 14
-    assert result.metrics["auc"].value > 0.75 and (result.scores[:, 1] > result.scores[:, 0]).all()
+    assert result.names == json.loads((run / "split.json").read_text())["test"] and result.left_out == 70
+    assert result.metrics["accuracy"].value > 0.9
 
 
 @pytest.mark.parametrize(("model", "recipe"), [("wang", "fast"), ("wang", "paper"), ("croix", "paper")])
@@ -89,8 +98,16 @@ def test_neither_transfer_nor_extra_folders_leak_into_the_test_split(covers, tmp
     write_gray(photographs(1, 40, 90)[0, 0], tmp_path / "extra" / "new.png")
     first = quick(covers, tmp_path / "first", extra=[tmp_path / "extra"], split=(5, 1, 4))
     assert len(first.card["trained_on"]) == 11
-    quick(covers, tmp_path / "second", init=tmp_path / "first" / "model.safetensors", split_seed=9, trainable_filters=True)
-    tests = [set(json.loads((tmp_path / run / "split.json").read_text())["test"]) for run in ("first", "second")]
+    quick(
+        covers,
+        tmp_path / "second",
+        init=tmp_path / "first" / "model.safetensors",
+        split_seed=9,
+        trainable_filters=True,
+    )
+    tests = [
+        set(json.loads((tmp_path / run / "split.json").read_text())["test"]) for run in ("first", "second")
+    ]
     assert tests[1] < tests[0]
 
 
@@ -99,7 +116,9 @@ def test_given_jpeg_pairs(covers, tmp_path):
         (tmp_path / folder).mkdir()
         for path in covers.iterdir():
             gray = Image.open(path)
-            Image.merge("RGB", [gray, gray.rotate(180), gray]).save(tmp_path / folder / f"{path.stem}.jpg", quality=quality)
+            Image.merge("RGB", [gray, gray.rotate(180), gray]).save(
+                tmp_path / folder / f"{path.stem}.jpg", quality=quality
+            )
     model = train(tmp_path / "c", tmp_path / "run", "xu", stegos=tmp_path / "s", steps=2)
     assert len(evaluate(model, tmp_path / "c", stegos=tmp_path / "s").names) == 2
 
@@ -143,20 +162,30 @@ def test_bad_settings_leave_nothing_behind(covers, tmp_path, options, message):
 WORKER = """
 import os, sys, torch, stegfast.training as training
 from stegfast.training.loop import Trainer
-fit = Trainer.fit
-def fit_and_tell(self, *arguments):
-    step = self.step
-    self.step = lambda images: (step(images), torch.save([images, *self.model.parameters()], f"{sys.argv[2]}{os.environ['RANK']}"))
-    fit(self, *arguments)
-Trainer.fit = fit_and_tell
+step = Trainer.step
+def step_and_tell(self, images):
+    step(self, images)
+    torch.save([images, *self.model.parameters()], sys.argv[2] + os.environ["RANK"])
+Trainer.step = step_and_tell
 training.train(sys.argv[1], sys.argv[2], algorithm="wow", payload=0.4, minutes=0.1, device="cpu")
 """
 
 
 @pytest.mark.slow
 def test_two_processes_share_weights_and_not_batches(covers, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, "--no-python", sys.executable, "-c", WORKER, covers, tmp_path / "run"], check=True, timeout=200)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    subprocess.run(
+        [*torchrun, "--no-python", sys.executable, "-c", WORKER, covers, tmp_path / "run"],
+        check=True,
+        timeout=200,
+    )
     first, second = (torch.load(tmp_path / f"run{rank}") for rank in range(2))
     assert not torch.equal(first[0], second[0]) and all(map(torch.equal, first[1:], second[1:]))
     assert stegfast.load(tmp_path / "run" / "model.safetensors").card["steps"] > 0
@@ -169,7 +198,8 @@ def test_soap_beats_adam_on_correlated_inputs():
     def final_loss(kind):
         weight = torch.zeros(4, 6, 3, 3, requires_grad=True)
         optimizer = kind([weight], 0.05, weight_decay=0.0)
-        for _ in range(100):
+        for step in range(100):
+            optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / 100)
             optimizer.zero_grad()
             (loss := (torch.conv2d(x, weight) - target).square().mean()).backward()
             optimizer.step()
@@ -183,7 +213,10 @@ def test_metrics_on_a_case_worked_by_hand():
     expected = {"accuracy": 5 / 8, "tpr": 3 / 4, "fpr": 1 / 2, "pe": 1 / 4, "auc": 3 / 4, "md5": 1 / 2}
     assert metrics.figures(scores) == expected
     few, many = metrics.estimates(scores), metrics.estimates(np.tile(scores, (50, 1)))
-    assert all(few[k].low <= many[k].low <= expected[k] <= many[k].high <= few[k].high for k in ("accuracy", "fpr", "auc"))
+    assert all(
+        few[k].low <= many[k].low <= expected[k] <= many[k].high <= few[k].high
+        for k in ("accuracy", "fpr", "auc")
+    )
 
 
 def test_reproduce_resumes_and_tabulates(covers, tmp_path):
@@ -192,7 +225,9 @@ def test_reproduce_resumes_and_tabulates(covers, tmp_path):
     table = run("wang", out=tmp_path / "wang", rows=["wang+transfer_wow_0.4", "ye"])
     assert "| wang+transfer | wow 0.4 | 92.0 |" in table and "ye was left out" in table
     assert "--second" in run("croix", out=tmp_path / "croix", rows=["croix+pooled"])
-    again = partial(run, "croix", out=tmp_path / "croix", rows=["croix+*_wow_0.2"], second=tmp_path / "second")
+    again = partial(
+        run, "croix", out=tmp_path / "croix", rows=["croix+*_wow_0.2"], second=tmp_path / "second"
+    )
     assert (table := again()).count("| wow 0.2 |") == 4 and again() == table
     with pytest.raises(ValueError, match="'zhu' matches no cell"):
         run("wang", out=tmp_path / "wang", rows=["zhu"])

@@ -46,7 +46,9 @@ def _padded(cover: Tensor, margin: int, filterings: int) -> Tensor:
     return torch.from_numpy(np.pad(cover.numpy(), extra, "symmetric")).double()
 
 
-def _wavelet_cost(cover: Tensor, weigh: Callable[[Tensor], Tensor], finish: Callable[[Tensor], Tensor]) -> Tensor:
+def _wavelet_cost(
+    cover: Tensor, weigh: Callable[[Tensor], Tensor], finish: Callable[[Tensor], Tensor]
+) -> Tensor:
     """The sum of finish(spread(weigh(|R|))) over the three detail bands R."""
     x, total = _padded(cover, 15, 2), None
     for horizontal, verticals in ((_LOW, [_HIGH]), (_HIGH, [_LOW, _HIGH])):

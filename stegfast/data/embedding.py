@@ -42,7 +42,7 @@ def change_probabilities(cover: Tensor, algorithm: str, payload: float) -> Tenso
     capacity = (ways + 1).log2_().mean().item()
     if payload > capacity * (1 + 1e-6):
         raise ValueError(
-            f"it is too flat or saturated for {payload} bits a pixel: under {algorithm} it holds {capacity:.3g}"
+            f"it is too flat or saturated for {payload} bpp: under {algorithm} it holds {capacity:.3g}"
         )
     return _gibbs(cost.flatten(), ways.flatten(), payload * math.log(2)).view(cover.shape)
 

@@ -43,7 +43,9 @@ def prepare(
                 raise ValueError(f"{paths[name]}: {image.width}x{image.height} is smaller than {size}x{size}")
             side = size if crop else min(image.size)
             left, top = (image.width - side) // 2, (image.height - side) // 2
-            image = image.crop((left, top, left + side, top + side)).resize((size, size), Image.Resampling.BICUBIC)
+            image = image.crop((left, top, left + side, top + side)).resize(
+                (size, size), Image.Resampling.BICUBIC
+            )
         return torch.from_numpy(np.array(image))
 
     return _write_all(make, paths, Path(out), format, overwrite, "preparing")
@@ -69,7 +71,12 @@ def embed_folder(
 
 
 def _write_all(
-    make: Callable[[str], Tensor], inputs: dict[str, Path], out: Path, format: str, overwrite: bool, title: str
+    make: Callable[[str], Tensor],
+    inputs: dict[str, Path],
+    out: Path,
+    format: str,
+    overwrite: bool,
+    title: str,
 ) -> list[Path]:
     """A bad file does not stop the others: their faults are raised together at the end."""
     check_choice("format", format, FORMATS)
@@ -78,7 +85,9 @@ def _write_all(
     if any(t.resolve() in sources or t.parent.resolve() in sources for t in targets.values()):
         raise ValueError(f"the output folder {out} holds the input images; choose another")
     if not overwrite and (taken := [t.name for t in targets.values() if t.exists()]):
-        raise FileExistsError(f"{out} already holds {some(taken)}; choose another folder, or pass --overwrite")
+        raise FileExistsError(
+            f"{out} already holds {some(taken)}; choose another folder, or pass --overwrite"
+        )
 
     def write(name: str) -> str | None:
         try:

@@ -32,7 +32,9 @@ def image_files(folder: files.StrPath, besides: files.StrPath | None = None) -> 
     if besides is not None and folder.resolve() in Path(besides).resolve().parents:
         inner = Path(besides).resolve().relative_to(folder.resolve())
         paths = [p for p in paths if inner not in p.parents]
-    return [folder / p for p in paths if not any(part[0] == "." for part in p.parts) and (folder / p).is_file()]
+    return [
+        folder / p for p in paths if not any(part[0] == "." for part in p.parts) and (folder / p).is_file()
+    ]
 
 
 def list_images(folder: files.StrPath, besides: files.StrPath | None = None) -> dict[str, Path]:
@@ -64,7 +66,9 @@ def open_image(path: files.StrPath) -> Image.Image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
             if _is_deep(image):
-                raise ValueError("it has 16-bit or floating-point samples, and only 8-bit images are supported")
+                raise ValueError(
+                    "it has 16-bit or floating-point samples, and only 8-bit images are supported"
+                )
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 raise ValueError("it has several pages or frames")
             if image.format in _JPEG:
@@ -93,7 +97,9 @@ def read_gray(path: files.StrPath) -> Tensor:
         return torch.from_numpy(np.array(image))
     planes = np.array(image.convert("RGBA"))[..., :3]
     if (planes != planes[..., :1]).any():
-        raise ValueError(f"{path}: it is a colour image; make gray covers with `stegfast prepare` before embedding")
+        raise ValueError(
+            f"{path}: it is a colour image; make gray covers with `stegfast prepare` before embedding"
+        )
     return torch.from_numpy(planes[..., 0].copy())
 
 

@@ -21,7 +21,9 @@ class Pairs:
     The pixels lie in an unnamed, memory-mapped file in `folder`, so they may outgrow memory.
     """
 
-    def __init__(self, covers: Sequence[tuple[Source, str]], folder: Path, fresh: bool = True, progress: bool = True) -> None:
+    def __init__(
+        self, covers: Sequence[tuple[Source, str]], folder: Path, fresh: bool = True, progress: bool = True
+    ) -> None:
         self._places: list[tuple[int, np.dtype, tuple[int, ...]]] = []
         with tempfile.TemporaryFile(dir=folder) as file:
             for record in in_threads(lambda item: _record(*item, fresh), covers, "preparing pairs", progress):
@@ -53,7 +55,9 @@ class Pairs:
         records = [r.T if r.shape[0] > r.shape[1] else r for r in map(self._read, indices)]
         height, width = (min(side or 2**31, *(r.shape[axis] for r in records)) for axis in (0, 1))
         out = np.empty((2, len(records), height, width), np.uint8)
-        for i, (record, (top, left, *flips)) in enumerate(zip(records, random.random((len(records), 5)), strict=True)):
+        for i, (record, (top, left, *flips)) in enumerate(
+            zip(records, random.random((len(records), 5)), strict=True)
+        ):
             top, left = int(top * (record.shape[0] - height + 1)), int(left * (record.shape[1] - width + 1))
             crop = record[top : top + height, left : left + width]
             crop = crop[:: 1 if flips[0] < 0.5 else -1, :: 1 if flips[1] < 0.5 else -1]
@@ -67,9 +71,11 @@ class Pairs:
 def _record(source: Source, name: str, fresh: bool) -> np.ndarray:
     cover = source.cover(name)
     if source.stegos is not None or not fresh:
-        return np.rec.fromarrays([cover.numpy(), source.stego(name, cover).numpy()], names="cover,stego")
+        return np.rec.fromarrays(
+            [cover.numpy(), source.stego(name, cover).numpy()], [("cover", "u1"), ("stego", "u1")]
+        )
     fixed = (source.probabilities(name, cover).numpy() * _SCALE + 0.5).astype(np.uint16)
-    return np.rec.fromarrays([cover.numpy(), fixed], names="cover,probability")
+    return np.rec.fromarrays([cover.numpy(), fixed], [("cover", "u1"), ("probability", "u2")])
 
 
 def _stego(crop: np.ndarray, cover: np.ndarray, random: np.random.Generator, boost: float) -> np.ndarray:

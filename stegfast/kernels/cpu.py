@@ -58,14 +58,20 @@ def residuals(
 
 
 def residuals_backward(
-    grad: Tensor, x: Tensor, bank: Bank, weight: Tensor | None, bias: Tensor | None, for_x: bool, for_taps: bool
+    grad: Tensor,
+    x: Tensor,
+    bank: Bank,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    for_x: bool,
+    for_taps: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The gradient of `x`, and that of the taps as (taps + 1, K) with the bias last."""
+    """The gradient of `x`, and that of the taps as (K, taps + 1) with the bias last."""
     workers = _workers(grad.numel())
     x_grad = x.new_zeros(x.shape, dtype=torch.float32) if for_x else None
     sums = None
     if for_taps and weight is not None:
-        sums = x.new_zeros(workers, weight.shape[1:].numel() + 1, len(weight), dtype=torch.float64)
+        sums = x.new_zeros(workers, weight.shape[0], weight.shape[1:].numel() + 1, dtype=torch.float64)
     if grad.numel():
         _native.residuals_backward(bank, x, as_taps(weight), as_taps(bias), grad, x_grad, sums, workers)
     return x_grad, None if sums is None else sums.sum(0)

@@ -4,4 +4,12 @@ from .blocks import ConvBlock, ConvStack
 from .plain import TLU, SpatialPyramidPool
 from .residuals import FilterBank, JointResiduals, SRMResiduals
 
-__all__ = ["TLU", "ConvBlock", "ConvStack", "FilterBank", "JointResiduals", "SRMResiduals", "SpatialPyramidPool"]
+__all__ = [
+    "TLU",
+    "ConvBlock",
+    "ConvStack",
+    "FilterBank",
+    "JointResiduals",
+    "SRMResiduals",
+    "SpatialPyramidPool",
+]

@@ -56,7 +56,12 @@ class ConvBlock(nn.Module):
         self.depthwise = None
         if separable:
             self.depthwise = nn.Conv2d(
-                in_channels, in_channels, kernel_size, padding=kernel_size // 2, groups=in_channels, bias=False
+                in_channels,
+                in_channels,
+                kernel_size,
+                padding=kernel_size // 2,
+                groups=in_channels,
+                bias=False,
             )
         size = 1 if separable else kernel_size
         bias = activation_first or not norm if bias is None else bias
@@ -73,7 +78,10 @@ class ConvBlock(nn.Module):
         if not (
             _is_ordinary(dropout, nn.Dropout2d)
             and _is_ordinary_conv(conv, 1)
-            and (depthwise is None or (_is_ordinary_conv(depthwise, conv.in_channels) and depthwise.bias is None))
+            and (
+                depthwise is None
+                or (_is_ordinary_conv(depthwise, conv.in_channels) and depthwise.bias is None)
+            )
             and (norm is None or _is_ordinary(norm, nn.BatchNorm2d))
         ):
             return None

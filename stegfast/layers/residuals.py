@@ -76,7 +76,9 @@ class JointResiduals(_FilterLayer):
         super().__init__(activation, threshold, padding, out_dtype, memory_format)
         self.srm, self.dct, self.minmax, self.normalize = srm, dct, minmax, normalize
         self.out_channels = self.bank().channels  # for each input plane
-        self.register_parameter("weight", nn.Parameter(torch.empty(self._taps().shape)) if trainable else None)
+        self.register_parameter(
+            "weight", nn.Parameter(torch.empty(self._taps().shape)) if trainable else None
+        )
         self.reset_parameters()
 
     def _taps(self) -> Tensor:
@@ -175,7 +177,9 @@ class FilterBank(_FilterLayer):
             raise ValueError(f"FilterBank cannot replace this convolution: {obstacle}")
         left, right, top, bottom = conv._reversed_padding_repeated_twice
         padding = "reflect" if conv.padding_mode == "reflect" else "zeros"
-        layer = cls(conv.weight, conv.bias, activation, threshold, padding, margins=(top, bottom, left, right))
+        layer = cls(
+            conv.weight, conv.bias, activation, threshold, padding, margins=(top, bottom, left, right)
+        )
         # The same objects, so that an optimiser which already holds them keeps working.
         layer.register_parameter("weight", conv._parameters["weight"])
         layer.register_parameter("bias", conv._parameters["bias"])
@@ -200,7 +204,10 @@ class FilterBank(_FilterLayer):
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
     )
 
 

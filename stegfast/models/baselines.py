@@ -93,7 +93,9 @@ def zhu() -> Network:
     depthwise = partial(nn.Conv2d, 30, 60, 3, padding=1, groups=30)
     features = ConvStack(
         SRMResiduals(activation=None, normalize=False, trainable=True, memory_format=torch.channels_last),
-        Residual(depthwise(), Abs(), ConvBlock(60, 30, 1), depthwise(), ConvBlock(60, 30, 1, negative_slope=1.0)),
+        Residual(
+            depthwise(), Abs(), ConvBlock(60, 30, 1), depthwise(), ConvBlock(60, 30, 1, negative_slope=1.0)
+        ),
         nn.ReLU(),
         ConvBlock(30, 32),
         _average_5(),

@@ -12,7 +12,9 @@ EPS, MOMENTUM = 1e-3, 0.8  # the paper's momentum is 0.2, in Keras's opposite co
 
 
 def croix(separable: bool = True, negative_slope: float = -0.1, levels: Sequence[int] = (4, 2, 1)) -> Network:
-    block = partial(ConvBlock, negative_slope=negative_slope, activation_first=True, eps=EPS, momentum=MOMENTUM)
+    block = partial(
+        ConvBlock, negative_slope=negative_slope, activation_first=True, eps=EPS, momentum=MOMENTUM
+    )
     ds, conv = partial(block, separable=separable), partial(block, dropout=0.1)
     features = ConvStack(
         SRMResiduals(activation="tanh"),

@@ -20,9 +20,15 @@ def save(model: Network, path: files.StrPath) -> None:
     tensors = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
     with torch.device("meta"):
         expected = create(model.name, **model.options).state_dict()
-    changed = [k for k in tensors | expected if k not in tensors or k not in expected or tensors[k].shape != expected[k].shape]
+    changed = [
+        k
+        for k in tensors | expected
+        if k not in tensors or k not in expected or tensors[k].shape != expected[k].shape
+    ]
     if changed:
-        raise ValueError(f"this is no longer a {model.name!r} network, so it could not be loaded: see {changed[0]}")
+        raise ValueError(
+            f"this is no longer a {model.name!r} network, so it could not be loaded: see {changed[0]}"
+        )
     header = {"version": FORMAT_VERSION, "model": model.name, "options": model.options, "card": model.card}
     files.write(path, safetensors.torch.save(tensors, {"stegfast": json.dumps(header)}))
 

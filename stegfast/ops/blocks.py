@@ -30,7 +30,9 @@ def conv_blocks(x: Tensor, blocks: Sequence[Block], front: Bank | None) -> Tenso
         blocks = [first, *blocks[1:]]
 
     on_cpu = name == "cpu" and dtype == torch.float32
-    if front is not None and not (on_cpu and _suits_cpu(blocks[0]) and x.shape[1] == 1 and not needs_grad([x])):
+    if front is not None and not (
+        on_cpu and _suits_cpu(blocks[0]) and x.shape[1] == 1 and not needs_grad([x])
+    ):
         x = residuals(x, front, None, None, dtype if on_cpu else out_dtype, name != "reference")
         front = None
     if name == "triton":
@@ -119,7 +121,9 @@ def _around_cudnn(x: Tensor, blocks: Sequence[Block]) -> Tensor:
         x = F.dropout2d(x, blocks[0].dropout)
     for i, block in enumerate(blocks):
         z = reference.convolve(x, block.depthwise, block.weight, None)
-        link = _after(block, z, pointwise.moments(z, block.bias, block.pointwise) if block.batch_statistics else None)
+        link = _after(
+            block, z, pointwise.moments(z, block.bias, block.pointwise) if block.batch_statistics else None
+        )
         if i + 1 < len(blocks):
             link = _with_dropout(link, blocks[i + 1], z, z.shape[1])
         x = pointwise.pointwise(z, block.bias, link, block.batch_statistics)

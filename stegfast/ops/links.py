@@ -56,21 +56,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 def _differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:-3]
-    results = link_backward_op(grads, wanted, *ctx.saved_tensors, *ctx.settings)
+    results = link_backward_op(*grads, wanted, *ctx.saved_tensors, *ctx.settings)
     return *in_places(results, wanted), None, None, None
 
 
-def _backward(
-    grads: list[Tensor], wanted: list[bool], out: Tensor | None, mean: Tensor, *arguments: Any
-) -> list[Tensor]:
-    return wanted_only(cpu.link_backward(grads, *_unpack(arguments), out, mean, wanted), wanted)
+def _backward(*arguments: Any) -> list[Tensor]:
+    grads, (wanted, out, mean, *inputs) = arguments[:3], arguments[3:]
+    return wanted_only(cpu.link_backward(grads, *_unpack(inputs), out, mean, wanted), wanted)
 
 
-def _fake_backward(
-    grads: list[Tensor], wanted: list[bool], out: Tensor | None, mean: Tensor, x: Tensor, *arguments: Any
-) -> list[Tensor]:
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    wanted, _, _, x, *inputs = arguments[3:]
     x_grad = [allocate(x, x.shape, torch.float32)] if wanted[0] else []
-    return x_grad + fake_grads(arguments[:_TENSORS], wanted[1:])
+    return x_grad + fake_grads(inputs[:_TENSORS], wanted[1:])
 
 
 def _unpack_chain(
@@ -93,8 +91,8 @@ link_op = register(
     _save,
 )
 link_backward_op = register(
-    f"link_backward(Tensor[] grads, bool[] wanted, Tensor? out, Tensor out_mean, Tensor x, {_LINK}, "
-    f"{_SETTINGS}) -> Tensor[]",
+    "link_backward(Tensor grad, Tensor mean_grad, Tensor variance_grad, bool[] wanted, Tensor? out, "
+    f"Tensor out_mean, Tensor x, {_LINK}, {_SETTINGS}) -> Tensor[]",
     _backward,
     _fake_backward,
 )

@@ -46,7 +46,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:-2]
-    return *in_places(pointwise_backward_op(grad, wanted, *ctx.saved_tensors, *ctx.settings), wanted), None, None
+    return (
+        *in_places(pointwise_backward_op(grad, wanted, *ctx.saved_tensors, *ctx.settings), wanted),
+        None,
+        None,
+    )
 
 
 def _backward(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:

@@ -23,12 +23,31 @@ def register(
     fake: Callable[..., Any],
     backward: Callable[..., Any] = _no_derivative,
     setup_context: Callable[..., None] | None = None,
-) -> torch._ops.OpOverload:
+) -> Callable[..., Any]:
+    """Defines an op, and returns a function that calls it, or goes round the dispatcher when it may."""
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"stegfast::{name}", fake, lib=_library)
     torch.library.register_autograd(f"stegfast::{name}", backward, setup_context=setup_context, lib=_library)
-    return getattr(torch.ops.stegfast, name).default
+    op = getattr(torch.ops.stegfast, name).default
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = run(*arguments)
+        if setup_context is not None:
+            setup_context(ctx, arguments, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    direct: Any = type(f"stegfast_{name}_", (torch.autograd.Function,), methods)
+
+    def call(*arguments: Any) -> Any:
+        if not is_plain_call(arguments[0]):
+            return op(*arguments)
+        if not torch.is_grad_enabled():
+            return run(*arguments)
+        return (op if setup_context is None else direct.apply)(*arguments)
+
+    return call
 
 
 def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
@@ -36,8 +55,10 @@ def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def is_plain_call(x: Tensor) -> bool:
-    """Whether nothing watches this call, so that it may skip the dispatcher's 20 microseconds."""
-    return not torch.compiler.is_compiling() and type(x) is Tensor and not torch._C._len_torch_dispatch_stack()
+    """Whether nothing watches this call, so that it may skip the dispatcher's tens of microseconds."""
+    return (
+        not torch.compiler.is_compiling() and type(x) is Tensor and not torch._C._len_torch_dispatch_stack()
+    )
 
 
 def wanted_only(grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor]:

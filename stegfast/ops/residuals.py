@@ -64,9 +64,13 @@ def _backward(
     )
     grads = [None if x_grad is None else x_grad.to(x.dtype), None, None]
     if weight is not None and wanted[1]:
-        grads[1] = weight.new_empty(weight.shape).copy_(taps_grad[:-1].T.unflatten(1, weight.shape[1:]))
+        grads[1] = (
+            taps_grad[:, :-1]
+            .to(weight.dtype, memory_format=torch.contiguous_format, copy=True)
+            .view(weight.shape)
+        )
     if bias is not None and wanted[2]:
-        grads[2] = taps_grad[-1].to(bias.dtype, copy=True)
+        grads[2] = taps_grad[:, -1].to(bias.dtype, memory_format=torch.contiguous_format, copy=True)
     return wanted_only(grads, wanted)
 
 

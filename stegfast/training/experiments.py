@@ -22,7 +22,7 @@ from .workflow import train
 
 SETTINGS = (("wow", 0.2), ("wow", 0.4), ("s-uniward", 0.2), ("s-uniward", 0.4))
 
-# Accuracy in percent on all of BOSSbase at 256x256, in the order of SETTINGS. docs/training.md has the sources.
+# Percent on all of BOSSbase at 256x256, in the order of SETTINGS. docs/training.md has the sources.
 PUBLISHED = {
     "wang-nonlinear": (69.7, 78.8, 60.9, 73.4),
     "wang-linear": (71.0, 81.9, 66.1, 76.6),
@@ -35,9 +35,28 @@ PUBLISHED = {
 
 # A row is a model, and after "+" what is done differently.
 ROWS = {
-    "wang": ("wang", "wang+transfer", "wang-linear", "wang-nonlinear", "wang-all-kernel", "ye", "xu", "yedroudj"),
+    "wang": (
+        "wang",
+        "wang+transfer",
+        "wang-linear",
+        "wang-nonlinear",
+        "wang-all-kernel",
+        "ye",
+        "xu",
+        "yedroudj",
+    ),
     "croix": (
-        *("croix", "croix-plain-conv", "croix-relu", "croix-global-pool", "ye", "xu", "yedroudj", "zhu", "gbras"),
+        *(
+            "croix",
+            "croix-plain-conv",
+            "croix-relu",
+            "croix-global-pool",
+            "ye",
+            "xu",
+            "yedroudj",
+            "zhu",
+            "gbras",
+        ),
         *("croix+second-set", "croix+cross-source", "croix+pooled", "croix+arbitrary-sizes"),
     ),
 }
@@ -70,7 +89,9 @@ def grid(paper: str, patterns: Sequence[str] = ()) -> list[Cell]:
     matches = [[c for c in cells if fnmatchcase(c.name, p) or fnmatchcase(c.row, p)] for p in patterns]
     for pattern, found in zip(patterns, matches, strict=True):
         if not found:
-            raise ValueError(f"{pattern!r} matches no cell; they are named like {cells[0].name}, in rows {ROWS[paper]}")
+            raise ValueError(
+                f"{pattern!r} matches no cell; they are named like {cells[0].name}, in rows {ROWS[paper]}"
+            )
     return [cell for cell in cells if not patterns or any(cell in found for found in matches)]
 
 
@@ -111,8 +132,8 @@ def reproduce(
         if cell.variant == "arbitrary-sizes":
             folder = _rectangles(source, out / "rectangles")
         console.print(cell.name)
-        setting = {"algorithm": cell.algorithm, "payload": cell.payload}
-        trained[cell] = train(folder, out / cell.name, cell.model, **setting, **common, **options)
+        options |= {"algorithm": cell.algorithm, "payload": cell.payload}
+        trained[cell] = train(folder, out / cell.name, cell.model, **common, **options)
         return out / cell.name, folder
 
     trained: dict[Cell, Any] = {}
@@ -158,8 +179,18 @@ def _table(paper: str, out: Path, notes: dict[str, str]) -> str:
         if (path := out / cell.name / "test.json").exists():
             result = json.loads(path.read_bytes())
             published = PUBLISHED.get(cell.row, ("",) * 4)[SETTINGS.index(cell[1:])]
-            accuracy, low, high, tpr, fpr = (f"{100 * v:.1f}" for v in (*result["accuracy"], result["tpr"][0], result["fpr"][0]))
-            columns = cell.row, f"{cell.algorithm} {cell.payload}", published, accuracy, f"{low} to {high}", tpr, fpr
+            accuracy, low, high, tpr, fpr = (
+                f"{100 * v:.1f}" for v in (*result["accuracy"], result["tpr"][0], result["fpr"][0])
+            )
+            columns = (
+                cell.row,
+                f"{cell.algorithm} {cell.payload}",
+                published,
+                accuracy,
+                f"{low} to {high}",
+                tpr,
+                fpr,
+            )
             lines.append(f"| {' | '.join(map(str, (*columns, result['pairs'], result['minutes'])))} |")
     lines += ["", "Percent. The published figures are for all 10,000 BOSSbase covers at 256x256."]
     return "\n".join([*lines, *(f"{row} was left out: {why}." for row, why in notes.items()), ""])

@@ -24,7 +24,7 @@ from .team import Team
 CHECKPOINT_SECONDS = 20
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.03  # of a time budget, at most
-SETTLING_BATCHES = 16
+SETTLING_BATCHES = 12
 CLOSING_SECONDS = 2.0  # for the plot, the files and the interpreter's exit
 
 
@@ -98,7 +98,9 @@ class Trainer:
 
     @property
     def _halved(self) -> bool:
-        return self.recipe.bfloat16 and self.team.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        return (
+            self.recipe.bfloat16 and self.team.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        )
 
     @torch.no_grad()
     def _settle(self, batches: int) -> None:
@@ -137,7 +139,9 @@ class Trainer:
         self._settle(1)
         middle = time.monotonic()
         score(self.model, map(self.validation.whole, sample))
-        return (middle - start) * SETTLING_BATCHES + (time.monotonic() - middle) * len(self.validation) / len(sample)
+        return (middle - start) * SETTLING_BATCHES + (time.monotonic() - middle) * len(self.validation) / len(
+            sample
+        )
 
     def fit(self, budget: Budget, run: Run) -> None:
         """Trains from the run's checkpoint, if it has one, until the budget is spent."""
@@ -164,7 +168,9 @@ class Trainer:
                     state.progress = state.step / budget.steps
                 else:  # counts the next step in, so that it cannot overrun
                     used = (now - begin + now - step_start) / max(end - begin, 1e-9)
-                    state.progress = team.agree(1.0 if used >= 1 else max(before, resumed_at + (1 - resumed_at) * used))
+                    state.progress = team.agree(
+                        1.0 if used >= 1 else max(before, resumed_at + (1 - resumed_at) * used)
+                    )
                 if int(state.progress * validations) > int(before * validations):
                     if team.leads:
                         self.validate()

@@ -27,7 +27,7 @@ class Estimate(NamedTuple):
 
 
 def roc(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """False and true positive rates. `scores` is (pairs, 2): a cover's log-odds of stego, then its stego's."""
+    """False and true positive rates. `scores` is (pairs, 2): the log-odds of a cover and its stego."""
     fpr, tpr, _ = roc_curve(np.tile([0, 1], len(scores)), scores.ravel(), drop_intermediate=False)
     return fpr, tpr
 
@@ -57,7 +57,9 @@ def estimates(scores: np.ndarray) -> dict[str, Estimate]:
     """
     random, count = np.random.default_rng(0), len(scores)
     samples = [list(figures(scores[random.integers(count, size=count)]).values()) for _ in range(RESAMPLES)]
-    bounds: dict[str, Sequence[float]] = dict(zip(TITLES, np.quantile(samples, [0.025, 0.975], axis=0).T, strict=True))
+    bounds: dict[str, Sequence[float]] = dict(
+        zip(TITLES, np.quantile(samples, [0.025, 0.975], axis=0).T, strict=True)
+    )
     for name, hits in zip(("fpr", "tpr"), (scores > 0).sum(0), strict=True):
         bounds[name] = scipy.stats.binomtest(int(hits), count).proportion_ci(method="wilson")
     return {name: Estimate(value, *map(float, bounds[name])) for name, value in figures(scores).items()}

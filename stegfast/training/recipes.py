@@ -55,15 +55,22 @@ def _fast_optimizers(model: nn.Module) -> list[Optimizer]:
         return [torch.optim.AdamW(members, rate, (0.9, 0.99), fused=True)] if members else []
 
     rest = set(parameters) - convolutions - filters - wide
-    return [Soap([p for p in parameters if p in convolutions], 1e-2), *adam(rest, 1e-2), *adam(wide, 1e-3), *adam(filters, 1e-5)]
+    return [
+        Soap([p for p in parameters if p in convolutions], 7e-3),
+        *adam(rest, 7e-3),
+        *adam(wide, 1e-3),
+        *adam(filters, 1e-5),
+    ]
 
 
+# Small crops give many pairs a step. With few, BatchNorm's statistics tell the network which image
+# of a pair is the stego, and it learns that instead. Large crops come last, to outgrow the borders.
 FAST = Recipe(
     "fast",
     _fast_optimizers,
-    (Stage(0, 64, 16), Stage(0.9, 128, 4)),
+    (Stage(0, 48, 28), Stage(0.35, 64, 24), Stage(0.7, 128, 14)),
     rate=lambda progress, step: min((step + 1) / 50, 1, (1 - progress) / 0.7),
-    boost=lambda progress: 4 ** max(0, 1 - progress / 0.3),
+    boost=lambda progress: 4 ** max(0, 1 - progress / 0.2),
     epochs=None,
     dropout=False,
     settle=True,
@@ -84,7 +91,7 @@ CROIX = Recipe(
 
 
 def find(name: str, model: str) -> Recipe:
-    """ "paper" is Croix-Net's recipe for it and the two baselines that only its paper has, else Wang-Net's."""
+    """For "paper": Croix-Net's for it and the two baselines that only its paper has, else Wang-Net's."""
     check_choice("recipe", name, ("fast", "paper", "wang", "croix"))
     if name == "paper":
         name = "croix" if model.startswith(("croix", "zhu", "gbras")) else "wang"

@@ -21,7 +21,9 @@ class Soap(torch.optim.Optimizer):
         refresh: int = 32,
     ) -> None:
         """`refresh` is the number of steps between eigendecompositions."""
-        super().__init__(weights, {"lr": lr, "betas": betas, "weight_decay": weight_decay, "refresh": refresh})
+        super().__init__(
+            weights, {"lr": lr, "betas": betas, "weight_decay": weight_decay, "refresh": refresh}
+        )
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -43,7 +45,9 @@ def _direction(grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Te
         rows = grad.movedim(axis, 0).flatten(1)
         covariance.addmm_(rows, rows.T, beta=second, alpha=1 - second)
     if count % group["refresh"] == 0 or count.bit_count() == 1:  # often at first
-        state["bases"] = [torch.linalg.eigh(c.double().nan_to_num())[1].to(grad.dtype) for c in state["covariances"]]
+        state["bases"] = [
+            torch.linalg.eigh(c.double().nan_to_num())[1].to(grad.dtype) for c in state["covariances"]
+        ]
     bases = state["bases"]
     state["square"].lerp_(_rotate(grad, bases).square_(), 1 - second)
     scale = (state["square"] / (1 - second**count)).sqrt_().add_(1e-8).mul_(1 - first**count)

@@ -121,7 +121,9 @@ def train(
         if team.leads:
             seen["trained_on"] |= {entry[2] for entry in pool}
             seen["validated_on"] |= {prints[name] for name in parts["validation"]}
-            network.card = _card(source, plan.name, trainer.state.log) | {k: sorted(v) for k, v in seen.items()}
+            network.card = _card(source, plan.name, trainer.state.log) | {
+                k: sorted(v) for k, v in seen.items()
+            }
             save(network, run.weights)
             run.drop_checkpoint()
             if max(row["auc"] for row in trainer.state.log) < CHANCE_AUC:
@@ -147,7 +149,9 @@ def _network(name: str | None, init: StrPath | None, trainable_filters: bool) ->
         raise ValueError(f"{init} holds a {start.name} network, not {name}")
     if trainable_filters and not name.startswith("wang"):
         raise ValueError(f"only the Wang-Nets have optionally trainable filters; got {name!r}")
-    network = models.create(name, **(start.options if start else {}) | ({"trainable": True} if trainable_filters else {}))
+    network = models.create(
+        name, **(start.options if start else {}) | ({"trainable": True} if trainable_filters else {})
+    )
     if start is not None:
         network.load_state_dict(start.state_dict(), strict=False)  # filters that were fixed have no state
         network.card = start.card
@@ -171,7 +175,9 @@ def _survey(source: Source, network: Network, check: bool, team: Team) -> dict[s
                 "learn the key and score falsely well; embed again, or pass --no-check"
             )
         if (names := faults.get(audit.LARGE_CHANGES)) and team.leads:
-            console.print(f"Some pairs differ by more than ±1, as after resizing or a wrong pairing: {some(names)}")
+            console.print(
+                f"Some pairs differ by more than ±1, as after resizing or a wrong pairing: {some(names)}"
+            )
     names = list(source.paths)
     return dict(zip(names, in_threads(read, names, "reading covers", team.leads), strict=True))
 
@@ -184,18 +190,24 @@ def _card(source: Source, recipe: str, log: Sequence[Mapping[str, float]]) -> di
         "recipe": recipe,
         "steps": log[-1]["step"],
         "minutes": round(log[-1]["minutes"], 2),
-        "validation": {k: v for k, v in min(log, key=lambda row: row["validation_loss"]).items() if k != "minutes"},
+        "validation": {
+            k: v for k, v in min(log, key=lambda row: row["validation_loss"]).items() if k != "minutes"
+        },
     }
 
 
 def _likely_cause(source: Source, plan: recipes.Recipe, trainer: Trainer) -> str:
     state = trainer.state
     if state.log[-1]["train_loss"] < 0.6 and state.step >= 200:
-        return f"The training loss fell, so the network has memorised its {len(trainer.pairs)} covers: add more."
+        return (
+            f"The training loss fell, so the network has memorised its {len(trainer.pairs)} covers: add more."
+        )
     if plan.epochs is not None:
         return "The papers' recipes can take thousands of steps to leave a loss of 0.69: try --recipe fast."
     if state.step < 200:
         return f"{state.step} steps are too few: raise --minutes or --steps."
     if source.stegos is not None:
         return "The pairs may be faulty or their payload low: run `stegfast check` to see their change rate."
-    return f"{source} may be too faint to learn from scratch: train at a higher payload, then pass it as --init."
+    return (
+        f"{source} may be too faint to learn from scratch: train at a higher payload, then pass it as --init."
+    )

@@ -21,7 +21,9 @@ def _patches(image, height, width, first_tap, place, BANK: tl.constexpr):
     tap = (first_tap + tl.arange(0, TILE))[:, None]
     row, has_row = source(y[None, :] + (tap // BANK.columns % BANK.rows - BANK.top), height, BANK.reflect)
     column, has_column = source(x[None, :] + (tap % BANK.columns - BANK.left), width, BANK.reflect)
-    image += (plane * BANK.depth + tap // (BANK.rows * BANK.columns)) * height * width + (row * width + column)
+    image += (plane * BANK.depth + tap // (BANK.rows * BANK.columns)) * height * width + (
+        row * width + column
+    )
     patches = tl.load(image, has_row & has_column & (tap < taps) & (pixel < pixels)[None, :], 0)
     return tl.where(tap == taps, 1.0, patches.to(tl.float32))
 
@@ -82,7 +84,14 @@ def forward(
 
 @triton.jit
 def _response_grads(
-    call, pointers, first, place, BANK: tl.constexpr, FILTERS: tl.constexpr, HIDDEN: tl.constexpr, MINMAX: tl.constexpr
+    call,
+    pointers,
+    first,
+    place,
+    BANK: tl.constexpr,
+    FILTERS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    MINMAX: tl.constexpr,
 ):
     responses = _responses(call, first, place, FILTERS, BANK)
     k = first + tl.arange(0, TILE)
@@ -91,7 +100,9 @@ def _response_grads(
     if MINMAX and first == 0:
         for i in tl.static_range(10):
             member, extreme = _extreme(responses, i)
-            grad = load_tile(pointers, FILTERS - HIDDEN + i + tl.arange(0, 1), tl.arange(0, 1) == 0, place, BANK)
+            grad = load_tile(
+                pointers, FILTERS - HIDDEN + i + tl.arange(0, 1), tl.arange(0, 1) == 0, place, BANK
+            )
             tied = tl.where(member & (responses == extreme), 1.0, 0.0)
             grads += tied * (activate_backward(grad, extreme, 1, BANK) / tl.sum(tied, 0)[None, :])
     return grads
@@ -148,4 +159,8 @@ def backward(
             grads = _response_grads(call, pointers, first, place, BANK, FILTERS, HIDDEN, MINMAX)
             tile = _weights(weights, first, first_tap, FILTERS, BANK)
             sums = tl.dot(tl.trans(tile), grads, sums, input_precision="ieee")
-        tl.store(out + (plane * taps + tap) * pixels + pixel[None, :], sums, (tap < taps) & (pixel < pixels)[None, :])
+        tl.store(
+            out + (plane * taps + tap) * pixels + pixel[None, :],
+            sums,
+            (tap < taps) & (pixel < pixels)[None, :],
+        )

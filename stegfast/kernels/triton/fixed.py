@@ -35,14 +35,20 @@ class Matrices:
             "srm": filters.srm(normalize=False).flatten(1).numpy(),
             "across": np.kron(np.eye(5), basis),
             "down": np.kron(basis, np.eye(5)),
-            "channels": np.pad(channels, ((0, bank.channels + -bank.channels % TILE.value - len(channels)), (0, 0))),
+            "channels": np.pad(
+                channels, ((0, bank.channels + -bank.channels % TILE.value - len(channels)), (0, 0))
+            ),
         }
         steps |= {f"{name}.T": matrix.T for name, matrix in steps.items()}
         self._terms = {
             name: [[(int(j), float(row[j])) for j in row.nonzero()[0]] for row in matrix]
             for name, matrix in steps.items()
         }
-        divisors = [*filters.SRM_DIVISORS, *[1] * len(basis) ** 2, *np.repeat(filters.GROUP_DIVISORS, 2).tolist()]
+        divisors = [
+            *filters.SRM_DIVISORS,
+            *[1] * len(basis) ** 2,
+            *np.repeat(filters.GROUP_DIVISORS, 2).tolist(),
+        ]
         self._divisors = divisors if bank.normalize else [1] * len(divisors)
         self._key = hashlib.sha256(repr((self._terms, self._divisors)).encode()).hexdigest()[:16]
 

@@ -22,8 +22,18 @@ def _layout(x: Tensor, bank: Bank, weight: Tensor | None, channels_last: bool, a
     depth, rows, columns = (1, 5, 5) if weight is None else weight.shape[1:]
     if (x.shape[2] + 8) * (x.shape[3] + 8) > 2**30:
         raise ValueError(f"the Triton kernels take planes of up to 2^30 pixels; got {tuple(x.shape[2:])}")
-    treatment = bank.activation, float(bank.threshold), bank.top, bank.bottom, bank.left, bank.right, bank.reflect
-    return Layout(bank.channels, *treatment, depth, rows, columns, x.shape[1] // depth, channels_last, aligned)
+    treatment = (
+        bank.activation,
+        float(bank.threshold),
+        bank.top,
+        bank.bottom,
+        bank.left,
+        bank.right,
+        bank.reflect,
+    )
+    return Layout(
+        bank.channels, *treatment, depth, rows, columns, x.shape[1] // depth, channels_last, aligned
+    )
 
 
 def _blocks(layout: Layout, residuals: Tensor, kind: str) -> int:
@@ -55,7 +65,13 @@ def residuals(
 
 
 def residuals_backward(
-    grad: Tensor, x: Tensor, bank: Bank, weight: Tensor | None, bias: Tensor | None, for_x: bool, for_taps: bool
+    grad: Tensor,
+    x: Tensor,
+    bank: Bank,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    for_x: bool,
+    for_taps: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """As `cpu.residuals_backward`. Responses are computed again, which is cheaper than storing them."""
     x, layout = x.contiguous(), _layout(x, bank, weight, grad.stride(1) == 1, False)
@@ -79,7 +95,7 @@ def residuals_backward(
         if for_taps:
             sums = weights.new_empty(min(blocks, MAX_PARTS), taps + 1, len(weight))
             run((len(sums), cdiv(taps + 1, tile), cdiv(len(weight), tile)), sums, True)
-            weight_grad = sums.sum(0)
+            weight_grad = sums.sum(0).T
     if not for_x:
         return None, weight_grad
     x_grad = torch.empty_like(x, dtype=torch.float32, memory_format=torch.contiguous_format)

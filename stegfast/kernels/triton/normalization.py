@@ -56,7 +56,9 @@ def moments(z: Tensor, bias: Tensor | None, settings: Pointwise) -> tuple[Tensor
     mean, variance = (parts.new_zeros(plan.channels) for _ in range(2))
     if blocks:
         launch(_sum_moments, (len(parts), spans), tile, z, bias, parts, blocks, pixels, plan)
-        launch(_finish_moments, (1, spans), tile, z, bias, parts.sum(0), mean, variance, len(z) * pixels, plan)
+        launch(
+            _finish_moments, (1, spans), tile, z, bias, parts.sum(0), mean, variance, len(z) * pixels, plan
+        )
     return mean, variance
 
 
@@ -64,7 +66,9 @@ def pointwise(z: Tensor, bias: Tensor | None, link: Link) -> Tensor:
     assert link.pointwise is not None
     out = allocate(z, link.output_shape(z.shape), z.dtype)
     plan, tile, blocks, spans = _plan(z, link.pointwise, out.shape[2] * out.shape[3])
-    launch(_forward, (blocks, spans), tile, _channels_last(z), out, *_parameters(bias, link), *z.shape[2:], plan)
+    launch(
+        _forward, (blocks, spans), tile, _channels_last(z), out, *_parameters(bias, link), *z.shape[2:], plan
+    )
     return out
 
 
@@ -85,7 +89,11 @@ def pointwise_backward(
         return parts.sum(0)
 
     sums = sweep(sweep(None, None) if batch_statistics else None, z_grad)
-    norm = [None] * 4 if link.variance is None else norm_gradients(sums[:2], link.variance, link.norm_weight, plan.eps)
+    norm = (
+        [None] * 4
+        if link.variance is None
+        else norm_gradients(sums[:2], link.variance, link.norm_weight, plan.eps)
+    )
     return [z_grad, sums[2].clone(), *norm, None]
 
 
@@ -249,7 +257,9 @@ def _backward(
         at, inside = index * height * width + pixel, pixel < height * width
         if S.pool:  # which drops an odd last row and column
             y, x = pixel // width // 2, pixel % width // 2
-            g = _load(grad, (index * (height // 2) + y) * (width // 2) + x, (y < height // 2) & (x < width // 2), S)
+            g = _load(
+                grad, (index * (height // 2) + y) * (width // 2) + x, (y < height // 2) & (x < width // 2), S
+            )
         else:
             g = _load(grad, at, inside, S)
         g *= _gain(keep, index, S)
@@ -260,7 +270,9 @@ def _backward(
         plain += g
         centred += g * u
         if sums is not None:
-            g -= (_per_channel(sums, 0.0, S) + u * precision * _per_channel(sums + S.channels, 0.0, S)) / count
+            g -= (
+                _per_channel(sums, 0.0, S) + u * precision * _per_channel(sums + S.channels, 0.0, S)
+            ) / count
         if z_grad is not None:
             g = _rectify_backward(g * scale, value, S) if S.activation_first else g * scale
             biases += tl.where(inside, g, 0.0)
