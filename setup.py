@@ -8,6 +8,7 @@ from glob import glob
 from pybind11.setup_helpers import Pybind11Extension, build_ext
 from setuptools import setup
 
+QUIET = ["-Wno-psabi", "-Wno-uninitialized"]  # the second is for GCC 12's own AVX-512 headers
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 INSTRUCTION_SETS = {"baseline": (4, [])}  # floats in a vector, compiler flags
@@ -34,7 +35,7 @@ setup(
             depends=sorted(glob("csrc/*.h")),
             cxx_std=17,
             define_macros=[("STEGFAST_MODULE", f"_{name}"), ("STEGFAST_LANES", str(lanes))],
-            extra_compile_args=["-O3", "-ffp-contract=fast", "-fno-wrapv", "-Wno-psabi", *flags],
+            extra_compile_args=["-O3", "-ffp-contract=fast", "-fno-wrapv", *QUIET, *flags],
         )
         for name, (lanes, flags) in INSTRUCTION_SETS.items()
     ],

@@ -1,16 +1,23 @@
 """What is timed. A case maps each contender's name to a function that builds its timed call."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import resources
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 import stegfast
 from stegfast import filters
-from stegfast.data.images import read_gray
+from stegfast.data.images import read_gray, write_gray
+from stegfast.data.pairs import Pairs
+from stegfast.data.sources import Source
+from stegfast.training import recipes
+from stegfast.training.loop import Trainer
+from stegfast.training.team import Team
 
 from . import peers
 
@@ -149,6 +156,27 @@ def embedding_case(algorithm, shape):
     return Case(f"{algorithm}, {_label(shape)}", {OURS: ours, "conseal": peer})
 
 
+def loop_case(name, progress):
+    """A turn of the training loop, data included, against its step on a batch that is already there."""
+
+    def build(with_data):
+        with tempfile.TemporaryDirectory() as folder:
+            for i, cover in enumerate(photographs(32, 256, 256)):
+                write_gray(cover[0], Path(folder) / f"{i}.png")
+            source = Source(folder, None, "s-uniward", 0.4)
+            pairs = Pairs([(source, cover) for cover in source.paths], Path(folder))
+        alone = Team(torch.device("cpu"))
+        trainer = Trainer(stegfast.models.create(name), recipes.FAST, pairs, None, alone, seed=0)
+        trainer.state.progress = progress
+        batch = trainer.draw()
+        return lambda: trainer.step(trainer.draw() if with_data else batch)
+
+    side, count = recipes.FAST.batch(progress, None)
+    return Case(
+        f"{name}, {2 * count}x{side}x{side}", {OURS: partial(build, True), "bare step": partial(build, False)}
+    )
+
+
 def front_end():
     shapes = [(16, 256, 256), (13, 251, 263), (1, 256, 256), (32, 64, 64), (1, 2048, 2048)]
     return [
@@ -180,6 +208,11 @@ def embedding():
     return [embedding_case(algorithm, shape) for algorithm in ("wow", "s-uniward") for shape in shapes]
 
 
+def loop():
+    return [loop_case(name, progress) for name in ("wang", "croix") for progress in (0.1, 0.9)]
+
+
 SUITES = {
-    suite.__name__.replace("_", "-"): suite for suite in (front_end, banks, inference, training, embedding)
+    suite.__name__.replace("_", "-"): suite
+    for suite in (front_end, banks, inference, training, embedding, loop)
 }

@@ -58,7 +58,7 @@ def measure(case, rounds=5, slot=0.1, skip=()):
     median = {who: statistics.median(values) * 1e3 for who, values in times.items()}
     best = min(ms for who, ms in median.items() if who not in (OURS, FLOOR) and not who.endswith("bfloat16"))
     row = {"case (ms)": case.name} | {who: _figure(ms) for who, ms in median.items()}
-    row["speed-up"] = f"{best / median[OURS]:.1f}x"
+    row["speed-up"] = f"{_figure(best / median[OURS])}x"
     if "eager" in calls:
         row["peak MB, stegfast / eager"] = " / ".join(
             f"{peak_megabytes(calls[w]):.0f}" for w in (OURS, "eager")

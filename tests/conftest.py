@@ -45,7 +45,8 @@ def _forced(name):
         cpu.use(name)
     with stegfast.backend("triton" if name == "triton" else "cpu"):
         yield Backend(name, "cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
-    cpu.use(best)
+    if name != "triton":
+        cpu.use(best)
 
 
 @pytest.fixture(params=KERNELS)
