@@ -209,7 +209,7 @@ def embedding():
 
 
 def loop():
-    return [loop_case(name, progress) for name in ("wang", "croix") for progress in (0.1, 0.9)]
+    return [loop_case(name, progress) for name in ("wang", "croix") for progress in (0.1, 0.7)]
 
 
 SUITES = {

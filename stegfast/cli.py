@@ -5,6 +5,7 @@ Commands import the workflow as they need it, so that the quick ones start quick
 
 import importlib.metadata
 import json
+import os
 import platform
 import sys
 import tempfile
@@ -185,7 +186,8 @@ def train(
         device=device,
         started=started,
     )
-    if best := network.card.get("validation"):
+    if os.environ.get("RANK", "0") == "0":
+        best = network.card["validation"]
         figures = f"validation accuracy {best['accuracy']:.1%}, AUC {best['auc']:.3f}"
         print(f"{out / 'model.safetensors'}: {figures}, at step {best['step']} of {network.card['steps']}")
 

@@ -48,7 +48,8 @@ def test_the_fast_recipe_learns_and_is_tested_on_unseen_covers(tmp_path):
 
 @pytest.mark.parametrize(("model", "recipe"), [("wang", "fast"), ("wang", "paper"), ("croix", "paper")])
 def test_a_killed_run_resumes_to_the_same_weights(covers, tmp_path, monkeypatch, model, recipe):
-    run = partial(quick, covers, model=model, recipe=recipe, steps=5)
+    steps = 20 if recipe == "fast" else 3  # through every stage
+    run = partial(quick, covers, model=model, recipe=recipe, steps=steps)
     expected, step = run(tmp_path / "whole"), loop.Trainer.step
 
     def dies_after_one_step(trainer, images):
@@ -59,7 +60,7 @@ def test_a_killed_run_resumes_to_the_same_weights(covers, tmp_path, monkeypatch,
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop.Trainer, "step", dies_after_one_step)
-    for _ in range(4):
+    for _ in range(steps - 1):
         with pytest.raises(KeyboardInterrupt):
             run(tmp_path / "killed")
     assert same_weights(run(tmp_path / "killed"), expected)

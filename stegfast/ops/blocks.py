@@ -14,6 +14,8 @@ from .residuals import residuals
 
 # Past this many weights a tap, the Winograd form of the weights no longer stays in cache.
 MAX_CHANNEL_PRODUCT = 128 * 128
+# A wide block on few pixels does not repay transforming its weights: 64 to 64 on 512 ran at 0.9x torch.
+WIDE_CHANNEL_PRODUCT, FEW_PIXELS = 64 * 64, 1024
 # Tensor cores want whole groups of eight channels.
 GPU_CHANNEL_MULTIPLE = 8
 
@@ -29,9 +31,10 @@ def conv_blocks(x: Tensor, blocks: Sequence[Block], front: Bank | None) -> Tenso
         front, first = _fold(front, blocks[0], GPU_CHANNEL_MULTIPLE if name == "triton" else 1)
         blocks = [first, *blocks[1:]]
 
+    pixels = x.shape[0] * x.shape[2] * x.shape[3]
     on_cpu = name == "cpu" and dtype == torch.float32
     if front is not None and not (
-        on_cpu and _suits_cpu(blocks[0]) and x.shape[1] == 1 and not needs_grad([x])
+        on_cpu and _suits_cpu(blocks[0], pixels) and x.shape[1] == 1 and not needs_grad([x])
     ):
         x = residuals(x, front, None, None, dtype if on_cpu else out_dtype, name != "reference")
         front = None
@@ -40,7 +43,8 @@ def conv_blocks(x: Tensor, blocks: Sequence[Block], front: Bank | None) -> Tenso
 
     run: list[Block] = []
     for block in blocks:
-        if on_cpu and _suits_cpu(block):
+        suits, pixels = _suits_cpu(block, pixels), pixels // 4 if block.pointwise.pool else pixels
+        if on_cpu and suits:
             run.append(block)
             continue
         x = reference.conv_block(_pipeline(x, run, front) if run else x, block)
@@ -55,12 +59,14 @@ def _parameter_dtype(blocks: Sequence[Block]) -> torch.dtype | None:
     return None
 
 
-def _suits_cpu(block: Block) -> bool:
+def _suits_cpu(block: Block, pixels: int) -> bool:
     """The static rule: whether the CPU kernels have this block, and beat torch on it."""
     if block.weight is None:
         return True
     outputs, inputs, size, _ = block.weight.shape
     if block.depthwise is not None and (size != 1 or block.depthwise.shape[-1] != 3):
+        return False
+    if inputs * outputs >= WIDE_CHANNEL_PRODUCT and pixels < FEW_PIXELS:
         return False
     return size in (1, 3, 5) and inputs * outputs <= MAX_CHANNEL_PRODUCT
 

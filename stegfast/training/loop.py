@@ -36,6 +36,7 @@ class State:
     drawn: int = 0  # pairs
     progress: float = 0.0  # 0..1, by steps or by the clock
     seconds: float = 0.0
+    frozen: bool = False
     losses: list[Tensor] = dataclasses.field(default_factory=list)  # since the last validation
     log: list[dict[str, float]] = dataclasses.field(default_factory=list)
     best: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # by validation loss
@@ -83,6 +84,12 @@ class Trainer:
     def step(self, images: Tensor) -> None:
         """`images` is n covers and then their n stegos."""
         device, state = self.team.device, self.state
+        if state.progress >= self.recipe.freeze and self.model.training:
+            if not state.frozen:
+                self._settle(SETTLING_BATCHES)
+                self.team.share(self.model.buffers())
+            state.frozen = True
+            self.model.eval()
         if device.type == "cuda":
             images = images.pin_memory().to(device, non_blocking=True)
         labels = (torch.arange(len(images), device=device) >= len(images) // 2).long()
@@ -104,11 +111,13 @@ class Trainer:
 
     @torch.no_grad()
     def _settle(self, batches: int) -> None:
-        """Fits the BatchNorm statistics to the present weights, on large crops at the true payload."""
+        """Fits the BatchNorm statistics to the present weights, at the true payload."""
         norms = {m: m.momentum for m in self.model.modules() if isinstance(m, nn.BatchNorm2d)}
-        side, count = self.recipe.batch(1.0, self.model.fixed_size)
+        side, count = self.recipe.batch(
+            min(self.state.progress, self.recipe.freeze - 1e-9), self.model.fixed_size
+        )
         random = np.random.default_rng([self.seed, self.state.step, 0, 2])
-        for batch in range(batches if norms and self.recipe.settle else 0):
+        for batch in range(batches if norms and self.recipe.settle and not self.state.frozen else 0):
             for norm in norms:
                 norm.momentum = 1 / (batch + 1)
             indices = random.integers(len(self.pairs), size=count).tolist()

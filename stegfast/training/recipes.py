@@ -1,5 +1,6 @@
 """How to train: each paper's own way, and a fast one. `progress` runs from 0 to 1 over the budget."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,6 +29,7 @@ class Recipe:
     split: tuple[int, int, int] = (8, 1, 1)
     epochs: int | None = 100  # the budget if none is given
     dropout: bool = True
+    freeze: float = math.inf  # the progress from which BatchNorm keeps its statistics, as in eval mode
     settle: bool = False  # fit the BatchNorm statistics afresh before each validation
     bfloat16: bool = False  # on a GPU
 
@@ -58,17 +60,18 @@ def _fast_optimizers(model: nn.Module) -> list[Optimizer]:
     return [
         Soap([p for p in parameters if p in convolutions], 7e-3),
         *adam(rest, 7e-3),
-        *adam(wide, 1e-3),
+        *adam(wide, 3e-4),
         *adam(filters, 1e-5),
     ]
 
 
-# Small crops give many pairs a step. With few, BatchNorm's statistics tell the network which image
-# of a pair is the stego, and it learns that instead. Large crops come last, to outgrow the borders.
+# BatchNorm over a few pairs shows the network which image of each is the stego. That speeds up the
+# start, but is gone in eval mode. So batches grow, and the statistics freeze for the last, large crops.
 FAST = Recipe(
     "fast",
     _fast_optimizers,
-    (Stage(0, 48, 28), Stage(0.35, 64, 24), Stage(0.7, 128, 14)),
+    (Stage(0, 48, 28), Stage(0.3, 64, 32), Stage(0.6, 64, 64), Stage(0.88, 128, 12)),
+    freeze=0.88,
     rate=lambda progress, step: min((step + 1) / 50, 1, (1 - progress) / 0.7),
     boost=lambda progress: 4 ** max(0, 1 - progress / 0.2),
     epochs=None,

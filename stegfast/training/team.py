@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .evaluation import choose_device
@@ -30,6 +30,11 @@ class Team:
             return value
         dist.broadcast(shared := torch.tensor([value], dtype=torch.float64), 0)
         return shared.item()
+
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrites them with the leader's."""
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor, 0)
 
     def wait(self) -> None:
         if self.size > 1:
