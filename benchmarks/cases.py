@@ -199,7 +199,7 @@ def inference():
 
 
 def training():
-    shapes = [(16, 256, 256), (32, 64, 64), (2, 417, 503), (2, 1024, 1024)]
+    shapes = [(16, 256, 256), (32, 64, 64), (2, 417, 503), (1, 1024, 1024)]
     return [network_case(name, shape, True) for name in ("wang", "croix") for shape in shapes]
 
 

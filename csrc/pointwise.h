@@ -133,17 +133,25 @@ class Pointwise final : public Stage {
  private:
   Index compute(Index y) override {
     with_flag(k_.spec.rectifier.first, [&](auto first) {
-      with_flag(k_.spec.pool, [&](auto pool) { fill<decltype(first)::value, decltype(pool)::value>(y); });
+      with_flag(k_.spec.pool, [&](auto pool) {
+        constexpr bool First = decltype(first)::value, Pool = decltype(pool)::value;
+        const Rectifier r = k_.spec.rectifier;
+        // The usual activations take two instructions where the general one takes five.
+        if (r.threshold == INFINITY && r.slope <= 1 && r.slope != 0)
+          return fill<First, Pool>(y, [=](Vec x) INLINED { return greater(x * r.slope, x); });
+        if (r.slope == 0)
+          return fill<First, Pool>(y, [=](Vec x) INLINED { return lesser(splat(r.threshold), greater(Vec{}, x)); });
+        fill<First, Pool>(y, r);
+      });
     });
     return 1;
   }
 
-  template <bool First, bool Pool>
-  void fill(Index y) {
+  template <bool First, bool Pool, class Rectify>
+  void fill(Index y, const Rectify rectify) {
     const float* upper = input_->at(y << Pool, inside.left << Pool);
     const float* lower = input_->at((y << Pool) + Pool, inside.left << Pool);
     float* to = slot(y, inside.left);
-    const Rectifier rectify = k_.spec.rectifier;
     for_each_stretch(inside.width(), pitch, [&, step = pitch](Index c, Index begin, Index end) INLINED {
       const Vec scale = load(k_.scale + c), shift = load(k_.shift + c), gain = load(k_.gain + c);
       auto f = [&](const float* from) INLINED {
