@@ -81,8 +81,9 @@ def test_200_steps_give_the_same_curve_with_and_without_the_kernels(name):
 
 
 @pytest.mark.parametrize("name", ["wang", "croix"])
-def test_results_repeat_and_ignore_the_rest_of_the_batch(instruction_set, name):
-    images = photographs(3, 70, 45)
+def test_results_repeat_and_ignore_the_rest_of_the_batch(instruction_set, name, monkeypatch):
+    monkeypatch.setattr("stegfast.kernels.cpu._GROUP_PIXELS", 1)
+    images = photographs(5, 70, 45)
     model = settled(models.create(name), images)
 
     def step():

@@ -15,6 +15,8 @@ from . import allocate, as_taps, norm_gradients
 
 # Output values that repay waking another thread, a few microseconds of work.
 _GRAIN = 16_384
+# Inference takes this many pixels a thread at a time, so what it stores between sweeps stays in cache.
+_GROUP_PIXELS = 256 * 256
 
 instruction_sets: list[str] = []  # those that this machine runs, best first
 instruction_set: str | None = None  # None if the extension is missing
@@ -104,6 +106,13 @@ def chain(x: Tensor, front: Bank | None, links: Sequence[Link]) -> Tensor:
 
     A sweep recomputes a margin around every window, and pooling would double that margin.
     """
+    group = torch.get_num_threads() * max(1, _GROUP_PIXELS // (x.shape[2] * x.shape[3]))
+    pooled = any(link.pointwise is not None and link.pointwise.pool for link in links[:-1])
+    if len(x) > group and pooled and all(link.keep is None for link in links):
+        out = allocate(x, links_shape(x, front, links), torch.float32)
+        for images, part in zip(x.split(group), out.split(group), strict=True):
+            part.copy_(chain(images, front, links))
+        return out
     run: list[Link] = []
     for link in links:
         if link.pointwise is not None and link.pointwise.pool:
