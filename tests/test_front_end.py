@@ -1,5 +1,7 @@
 """The front end's kernels against the float64 reference, on every back end."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -164,7 +166,9 @@ def test_trainable_residuals(backend, srm, dct, minmax):
 )
 def test_filter_banks(backend, weight, size, margins, padding, activation, layouts, bias):
     size = [5 + side % 6 for side in size] if backend.interpreted else size
-    tensors = {"weight": torch.randn(weight) / 50} | ({"bias": torch.randn(weight[0])} if bias else {})
+    tensors = {"weight": torch.randn(weight) / (100 * math.prod(weight[1:]) ** 0.5)} | (
+        {"bias": torch.randn(weight[0])} if bias else {}
+    )
     options = {"margins": margins, "padding": padding, "activation": activation, "memory_format": layouts[0]}
     x = pixels(2, weight[1], *size).float()
     compare(

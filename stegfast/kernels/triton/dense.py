@@ -47,11 +47,12 @@ def _responses(call, first_filter, place, FILTERS: tl.constexpr, BANK: tl.conste
 
 
 @triton.jit
-def _extreme(responses, INDEX: tl.constexpr):
+def _extreme(responses, index):
     """Which filters are in this extreme's group, and its value: NaN if any member's is."""
-    k = tl.arange(0, TILE)[:, None]
-    member = (k >= GROUP_STARTS[INDEX // 2]) & (k < GROUP_STARTS[INDEX // 2 + 1])
-    sign: tl.constexpr = 2 * (INDEX % 2) - 1
+    group = tl.zeros((TILE, 1), tl.int32)
+    for g in tl.static_range(1, 6):
+        group += tl.arange(0, TILE)[:, None] >= GROUP_STARTS[g]
+    member, sign = group == index // 2, index % 2 * 2.0 - 1.0
     value = sign * tl.max(tl.where(member, sign * responses, -float("inf")), 0)
     return member, (value + tl.sum(tl.where(member & (responses != responses), responses, 0.0), 0))[None, :]
 
@@ -77,7 +78,7 @@ def forward(
         if MINMAX and first == 0:
             index = tl.arange(0, 16)
             extremes = tl.zeros((16, BLOCK), tl.float32)
-            for i in tl.static_range(10):
+            for i in tl.range(10, num_stages=1):
                 extremes = tl.where(index[:, None] == i, _extreme(responses, i)[1], extremes)
             store_tile(out, activate(extremes, BANK), FILTERS - HIDDEN + index, index < 10, place, BANK)
 
@@ -98,7 +99,7 @@ def _response_grads(
     grads = load_tile(pointers, k - HIDDEN, (k >= HIDDEN) & (k < FILTERS), place, BANK)
     grads = activate_backward(grads, responses, 1, BANK)
     if MINMAX and first == 0:
-        for i in tl.static_range(10):
+        for i in tl.range(10, num_stages=1):
             member, extreme = _extreme(responses, i)
             grad = load_tile(
                 pointers, FILTERS - HIDDEN + i + tl.arange(0, 1), tl.arange(0, 1) == 0, place, BANK

@@ -18,7 +18,7 @@ class Tile(NamedTuple):
 # fits the registers.
 TILES = {
     "fixed": Tile(128, 4),
-    "dense": Tile(32, 4),
+    "dense": Tile(64, 4),
     "gather": Tile(256, 4),
     "normalization": Tile(2048, 4),
 }

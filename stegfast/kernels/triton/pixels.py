@@ -67,8 +67,8 @@ def activate_backward(grad, undivided, DIVISOR: tl.constexpr, BANK: tl.constexpr
     if BANK.activation == TLU:
         grad = tl.where(tl.abs(undivided) <= BANK.threshold * DIVISOR, grad, 0.0)
     if BANK.activation == TANH:
-        value = _tanh(undivided * (1.0 / DIVISOR))
-        grad *= BANK.threshold * (1.0 - value * value)
+        decay = tl.exp(tl.abs(undivided) * (-2.0 / DIVISOR))  # 1 - tanh² would cancel where it saturates
+        grad *= 4.0 * BANK.threshold * decay / ((1.0 + decay) * (1.0 + decay))
     return grad * (1.0 / DIVISOR)
 
 
