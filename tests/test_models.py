@@ -1,6 +1,7 @@
 """Whole networks: parity with float64, training curves and weights files."""
 
 import copy
+import hashlib
 import json
 
 import pytest
@@ -148,3 +149,11 @@ def test_a_changed_network_is_not_saved_as_the_original(tmp_path):
     model.head = torch.nn.Linear(16, 5)
     with pytest.raises(ValueError, match=r"head\.weight"):
         stegfast.save(model, tmp_path / "weights")
+
+
+def test_format_1_weights_still_fit():
+    """A change to any network's keys or shapes needs a new format version and a migration."""
+    with torch.device("meta"):
+        states = [models.create(name).state_dict() for name in models.NAMES[:13]]
+    layout = repr([[(key, tuple(value.shape)) for key, value in state.items()] for state in states])
+    assert hashlib.sha256(layout.encode()).hexdigest()[:16] == "83a7efbdc1b61051"

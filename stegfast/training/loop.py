@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import time
 from collections.abc import Sequence
 from functools import lru_cache
@@ -65,6 +66,7 @@ class Trainer:
         self.optimizers = recipe.optimizers(model)
         self.rates = [optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
         self.state = State()
+        self.bfloat16 = recipe.bfloat16 and team.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         self.forward = team.wrap(model)
         for module in model.modules():
             if isinstance(module, nn.Dropout2d) and not recipe.dropout:
@@ -85,15 +87,11 @@ class Trainer:
         """`images` is n covers and then their n stegos."""
         device, state = self.team.device, self.state
         if state.progress >= self.recipe.freeze and self.model.training:
-            if not state.frozen:
-                self._settle(SETTLING_BATCHES)
-                self.team.share(self.model.buffers())
-            state.frozen = True
-            self.model.eval()
+            self._freeze()
         if device.type == "cuda":
             images = images.pin_memory().to(device, non_blocking=True)
         labels = (torch.arange(len(images), device=device) >= len(images) // 2).long()
-        with torch.autocast("cuda", torch.bfloat16, enabled=True) if self._halved else torch.enable_grad():
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16):
             loss = F.cross_entropy(self.forward(images), labels)
         loss.backward()
         for optimizer, rate in zip(self.optimizers, self.rates, strict=True):
@@ -103,21 +101,22 @@ class Trainer:
         state.losses.append(loss.detach())
         state.step += 1
 
-    @property
-    def _halved(self) -> bool:
-        return (
-            self.recipe.bfloat16 and self.team.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        )
+    def _freeze(self) -> None:
+        self._settle(SETTLING_BATCHES)
+        self.team.share(self.model.buffers())
+        self.state.frozen = True
+        self.model.eval()
 
     @torch.no_grad()
     def _settle(self, batches: int) -> None:
         """Fits the BatchNorm statistics to the present weights, at the true payload."""
         norms = {m: m.momentum for m in self.model.modules() if isinstance(m, nn.BatchNorm2d)}
-        side, count = self.recipe.batch(
-            min(self.state.progress, self.recipe.freeze - 1e-9), self.model.fixed_size
-        )
+        if not norms or not self.recipe.settle or self.state.frozen:
+            return
+        unfrozen = min(self.state.progress, math.nextafter(self.recipe.freeze, 0))  # its batches are larger
+        side, count = self.recipe.batch(unfrozen, self.model.fixed_size)
         random = np.random.default_rng([self.seed, self.state.step, 0, 2])
-        for batch in range(batches if norms and self.recipe.settle and not self.state.frozen else 0):
+        for batch in range(batches):
             for norm in norms:
                 norm.momentum = 1 / (batch + 1)
             indices = random.integers(len(self.pairs), size=count).tolist()
@@ -148,9 +147,8 @@ class Trainer:
         self._settle(1)
         middle = time.monotonic()
         score(self.model, map(self.validation.whole, sample))
-        return (middle - start) * SETTLING_BATCHES + (time.monotonic() - middle) * len(self.validation) / len(
-            sample
-        )
+        each_pair = (time.monotonic() - middle) / len(sample)
+        return (middle - start) * SETTLING_BATCHES + each_pair * len(self.validation)
 
     def fit(self, budget: Budget, run: Run) -> None:
         """Trains from the run's checkpoint, if it has one, until the budget is spent."""

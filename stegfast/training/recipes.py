@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..layers import FilterBank, JointResiduals
 from ..spec import check_choice
 from .soap import Soap
 
@@ -48,7 +49,7 @@ def _trained(model: nn.Module) -> list[nn.Parameter]:
 def _fast_optimizers(model: nn.Module) -> list[Optimizer]:
     """SOAP for the convolutions. Trainable filters learn slowly, or they would drift off high-pass."""
     convolutions = {m.weight for m in model.modules() if isinstance(m, nn.Conv2d)}
-    filters = {m.weight for m in model.modules() if hasattr(m, "out_dtype")}
+    filters = {m.weight for m in model.modules() if isinstance(m, FilterBank | JointResiduals)}
     wide = {m.weight for m in model.modules() if isinstance(m, nn.Linear) and m.in_features > 128}
     parameters = _trained(model)
 
