@@ -20,7 +20,7 @@ page = (DOCS / "benchmarks.md").read_text()
 ratios = [float(re.search(rf"\| {re.escape(case)} \|.* ([\d.]+)x \|", page)[1]) for case in SHOWN]
 figure = Figure(figsize=(8, 3), layout="constrained")
 axes = figure.subplots()
-axes.bar_label(axes.barh(SHOWN, ratios, color="#2a6f97"), fmt="%.1fx", padding=3)
+axes.bar_label(axes.barh(SHOWN, ratios, color="#2a6f97"), fmt="%.3gx", padding=3)
 axes.axvline(1, color="black", linewidth=0.8)
 axes.set(xlabel="speed over the fastest float32 peer, on two CPU cores", xlim=(0, 1.12 * max(ratios)))
 axes.invert_yaxis()
