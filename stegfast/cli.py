@@ -63,7 +63,7 @@ def info() -> None:
 
 
 @app.command()
-def demo(minutes: Annotated[float, Option(help="Training time for each network.")] = 1.5) -> None:
+def demo(minutes: Annotated[float, Option(help="Training time for each network.")] = 1.0) -> None:
     """Time the kernels, then train and test both networks on the photographs in the package."""
     from .demo import ALGORITHM, PAYLOAD, SEEN, TILE, UNSEEN, accuracies, speeds
 

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from .training.evaluation import Evaluation, choose_device
 
 PHOTOGRAPHS = Path(__file__).parent / "photographs"
 SEEN, UNSEEN = ("astronaut", "brick", "cell", "coffee", "gravel"), ("camera", "clock_motion")
-ALGORITHM, PAYLOAD, TILE = "s-uniward", 1.0, 96
+ALGORITHM, PAYLOAD, TILE = "lsb-matching", 1.0, 96
 
 
 def tiles(name: str, side: int = TILE) -> Tensor:
@@ -50,11 +51,14 @@ def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
 
 
 def accuracies(folder: Path, minutes: float) -> Iterator[tuple[str, Evaluation]]:
-    """Trains each network on tiles of the SEEN photographs, and tests it on tiles of the UNSEEN."""
-    for part, names in (("seen", SEEN), ("unseen", UNSEEN)):
-        for name in names:
-            for i, tile in enumerate(tiles(name)):
-                write_gray(tile[0], folder / part / f"{name}-{i}.png")
+    """Trains each network on tiles of the SEEN photographs, and tests it on tiles of the UNSEEN.
+
+    Five photographs have only five levels of noise, so training also gets them at lower contrasts.
+    """
+    for part, names, divisors in (("seen", SEEN, (1, 2, 3, 5)), ("unseen", UNSEEN, (1,))):
+        for name, divisor in product(names, divisors):
+            for i, tile in enumerate(tiles(name) // divisor + (128 - 128 // divisor)):
+                write_gray(tile[0], folder / part / f"{name}-{divisor}-{i}.png")
     for name in ("wang", "croix"):
         model = train(
             folder / "seen",
