@@ -10,9 +10,10 @@ import numpy as np
 
 from .. import files
 from ..data.embedding import fingerprint
-from ..data.images import write_gray
+from ..data.images import list_images, write_gray
 from ..data.sources import Source
 from ..models import create
+from ..models.storage import load
 from ..progress import console
 from ..spec import check_choice
 from . import recipes
@@ -118,7 +119,7 @@ def reproduce(
     common |= {"recipe": paper if recipe == "paper" else recipe, "split": recipes.find(paper, paper).split}
     size, notes = source.cover(next(iter(source.paths))).shape, {}
     if second is not None:
-        Source(second, None, *SETTINGS[0]).paths  # noqa: B018 (fails now, not after hours)
+        list_images(second)  # fails now, not after hours
 
     def run(cell: Cell) -> tuple[Path, files.StrPath]:
         """Returns the run's folder and the covers that it split."""
@@ -133,10 +134,9 @@ def reproduce(
             folder = _rectangles(source, out / "rectangles")
         console.print(cell.name)
         options |= {"algorithm": cell.algorithm, "payload": cell.payload}
-        trained[cell] = train(folder, out / cell.name, cell.model, **common, **options)
+        train(folder, out / cell.name, cell.model, **common, **options)
         return out / cell.name, folder
 
-    trained: dict[Cell, Any] = {}
     for cell in cells:
         if cell.variant in NEED_A_SECOND_SET and second is None:
             notes[cell.row] = "it needs a second set of covers (--second)"
@@ -145,11 +145,10 @@ def reproduce(
         else:
             folder, used = run(cell)
             if not (folder / "test.json").exists():
-                model = trained[cell].to(choose_device(device))
+                model = load(Run(folder).weights).to(choose_device(device))
                 test = evaluate_names(model, Source(used, None, *cell[1:]), Run(folder).split()["test"])
                 result = {"pairs": len(test.names), "minutes": model.card["minutes"], **test.metrics}
                 files.write(folder / "test.json", json.dumps(result))
-            trained.clear()
             files.write(out / "table.md", _table(paper, out, notes))
     out.mkdir(parents=True, exist_ok=True)
     files.write(out / "table.md", table := _table(paper, out, notes))
