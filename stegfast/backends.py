@@ -84,3 +84,13 @@ def kernels(name: str, x: Tensor) -> ModuleType:
     if cpu.instruction_set is None:
         raise RuntimeError("this graph holds stegfast's ops, and its C++ extension is missing")
     return cpu
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    try:
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise ValueError(f"there is no device {device!r}: {error}") from error
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"there is no device {device!r}: torch sees no GPU")
+    return chosen

@@ -49,11 +49,18 @@ class Bar:
 
 
 def in_threads(
-    work: Callable[[Item], Result], items: Sequence[Item], title: str, shown: bool = True
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    title: str,
+    shown: bool = True,
+    ahead: int | None = None,
 ) -> Iterator[Result]:
-    """`map` with a bar, on as many threads as torch has. Image coders and torch release the GIL."""
+    """`map` with a bar, on as many threads as torch has. Image coders and torch release the GIL.
+
+    At most `ahead` results wait in memory; by default, eight for each thread.
+    """
     threads = torch.get_num_threads()
-    ahead = 8 * threads  # bounds the results that wait in memory
+    ahead = ahead or 8 * threads
     with Bar(title, shown) as bar, ThreadPoolExecutor(threads) as pool:
         for first in range(0, len(items), ahead):
             yield from pool.map(work, items[first : first + ahead])

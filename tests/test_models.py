@@ -135,6 +135,7 @@ def test_bad_weights_files(tmp_path):
     stegfast.save(models.create("xu"), path)
     cases = {
         "damaged": path.read_bytes()[:-9],
+        "checksum": path.read_bytes()[:-9] + b"scratched",
         "did not write": safetensors.torch.save({"a": torch.ones(1)}),
         "newer stegfast": safetensors.torch.save({}, {"stegfast": json.dumps({"version": 99})}),
     }
@@ -142,6 +143,13 @@ def test_bad_weights_files(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=cause):
             stegfast.load(path)
+
+
+def test_weights_without_a_checksum_load(tmp_path):
+    state = models.create("xu").state_dict()
+    header = {"version": 1, "model": "xu", "options": {}, "card": {}}
+    safetensors.torch.save_file(state, tmp_path / "weights", {"stegfast": json.dumps(header)})
+    assert torch.equal(stegfast.load(tmp_path / "weights").head.weight, state["head.weight"])
 
 
 def test_a_changed_network_is_not_saved_as_the_original(tmp_path):

@@ -16,7 +16,7 @@ import stegfast
 from stegfast import demo
 from stegfast.data.folders import embed_folder
 from stegfast.data.images import read_gray, write_gray
-from stegfast.training import evaluate, loop, metrics, reproduce, train
+from stegfast.training import evaluate, loop, metrics, recipes, reproduce, train
 from stegfast.training.soap import Soap
 
 from .common import photographs
@@ -64,6 +64,15 @@ def test_a_killed_run_resumes_to_the_same_weights(covers, tmp_path, monkeypatch,
         with pytest.raises(KeyboardInterrupt):
             run(tmp_path / "killed")
     assert same_weights(run(tmp_path / "killed"), expected)
+
+
+@pytest.mark.parametrize("name", [name for name in stegfast.models.NAMES if name.startswith("croix")])
+def test_croix_net_starts_shallow_and_blind_to_position(name):
+    model = stegfast.models.create(name)
+    recipes.FAST.start(model)
+    features = torch.randn(1, 60, 8, 8)
+    assert torch.allclose(*(model.head(model.pool(x)) for x in (features, features.flip(2))), atol=1e-5)
+    assert model.features[-1].conv.weight[:, :, 1, 1].diagonal().min() > 0.8
 
 
 def test_minutes_follow_the_clock(covers, tmp_path, monkeypatch):
@@ -151,6 +160,9 @@ def test_chance_gets_a_likely_cause(covers, tmp_path, capsys):
         ({"model": "ye"}, r"\.png: ye takes only 256x256"),
         ({"split": (1, 0, 1)}, r"\(1, 0, 1\)"),
         ({"recipe": "slow"}, "'slow'"),
+        ({"sizes": [40, 16]}, "at least 32x32; got 16x16"),
+        ({"sizes": [40], "vary": 0.5}, "two sizes"),
+        ({"mix": [("wow", 9)]}, "got 9"),
         ({"device": "abacus"}, "'abacus'"),
     ],
 )

@@ -1,6 +1,7 @@
 """Reading and writing image files."""
 
 import re
+import struct
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,20 @@ from .. import files
 MAX_PIXELS = 64_000_000
 _NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow knows them, but has no decoder
 _JPEG = ("JPEG", "MPO")  # MPO: a JPEG with previews
+_LOSSY = dict.fromkeys(_JPEG, "JPEG") | {"AVIF": "AVIF", "JPEG2000": "JPEG 2000"}
+
+
+class UnreadableImage(ValueError):
+    def __init__(self, path: files.StrPath, cause: object) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, str(cause)
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}"
+
+
+class NotAnImage(UnreadableImage):
+    pass
 
 
 @cache
@@ -60,26 +75,37 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 def open_image(path: files.StrPath) -> Image.Image:
-    """A decoded 8-bit image, or a ValueError that names the file and the cause."""
+    """A decoded 8-bit image, or an `UnreadableImage` error that names the file and the cause."""
     try:
         with Image.open(path, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+                raise UnreadableImage(
+                    path, f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels"
+                )
             if _is_deep(image):
-                raise ValueError(
-                    "it has 16-bit or floating-point samples, and only 8-bit images are supported"
+                raise UnreadableImage(
+                    path, "it has 16-bit or floating-point samples, and only 8-bit images are supported"
                 )
             if image.format != "MPO" and getattr(image, "is_animated", False):
-                raise ValueError("it has several pages or frames")
+                raise UnreadableImage(path, "it has several pages or frames")
             if image.format in _JPEG:
                 image.draft("L", image.size)  # the stored luminance, not a conversion back from RGB
             image.load()
             return image
     except UnidentifiedImageError as error:
-        cause = "the file is empty" if Path(path).stat().st_size == 0 else "it is not an image"
-        raise ValueError(f"{path}: {cause}") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path}: {error}") from error
+        cause = (
+            "the file is empty"
+            if Path(path).stat().st_size == 0
+            else "it is not an image, or its header is damaged"
+        )
+        raise NotAnImage(path, cause) from error
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(path, f"it is over the limit of {MAX_PIXELS:,} pixels") from error
+    except UnreadableImage:
+        raise
+    except Exception as error:  # damage makes Pillow's decoders raise nearly anything
+        system = getattr(error, "strerror", None)
+        raise UnreadableImage(path, system or f"it is damaged or cut off ({error})") from error
 
 
 def is_jpeg(path: files.StrPath) -> bool:
@@ -87,20 +113,51 @@ def is_jpeg(path: files.StrPath) -> bool:
         return image.format in _JPEG
 
 
+def lossy_format(image: Image.Image, path: files.StrPath) -> str | None:
+    """The name of the file's format, if that may have changed the pixels."""
+    if image.format == "WEBP":
+        return "lossy WebP" if _webp_is_lossy(path) else None
+    if image.format == "TIFF" and re.search("jpeg|webp", str(image.info.get("compression"))):
+        return "TIFF with lossy compression"
+    return _LOSSY.get(image.format or "")
+
+
+def _webp_is_lossy(path: files.StrPath) -> bool:
+    """Walks the RIFF chunks to the one that holds the pixels: VP8L is lossless, and VP8 is not."""
+    with Path(path).open("rb") as file:
+        file.seek(12)
+        while len(header := file.read(8)) == 8:
+            kind, size = struct.unpack("<4sI", header)
+            if kind in (b"VP8 ", b"VP8L"):
+                return kind == b"VP8 "
+            file.seek(16 if kind == b"ANMF" else size + size % 2, 1)  # a frame's chunks lie within it
+    return True
+
+
+def colour_planes(image: Image.Image) -> Tensor:
+    """uint8 (3, H, W) without alpha, or (1, H, W) if the planes are equal."""
+    if image.mode not in ("L", "RGB", "RGBA"):
+        image = image.convert("RGBA")
+    if image.mode == "L":
+        return torch.from_numpy(np.array(image))[None]
+    planes = np.empty((3, image.height, image.width), np.uint8)
+    for band, plane in enumerate(planes):
+        plane[:] = np.asarray(image.getchannel(band))
+    gray = all(np.array_equal(planes[0], other) for other in planes[1:])
+    return torch.from_numpy(planes[:1].copy() if gray else planes)
+
+
 def read_gray(path: files.StrPath) -> Tensor:
     """uint8 (H, W). Equal colour planes count as gray, and a JPEG gives its luminance.
 
     True colour is refused: turning it gray would blur away a change of ±1.
     """
-    image = open_image(path)
-    if image.mode == "L":
-        return torch.from_numpy(np.array(image))
-    planes = np.array(image.convert("RGBA"))[..., :3]
-    if (planes != planes[..., :1]).any():
+    planes = colour_planes(open_image(path))
+    if len(planes) > 1:
         raise ValueError(
             f"{path}: it is a colour image; make gray covers with `stegfast prepare` before embedding"
         )
-    return torch.from_numpy(planes[..., 0].copy())
+    return planes[0]
 
 
 def write_gray(pixels: Tensor, path: Path) -> None:

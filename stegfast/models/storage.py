@@ -1,6 +1,8 @@
 """Weights on disk: safetensors files that say which network they belong to."""
 
+import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors.torch
@@ -10,6 +12,26 @@ from .. import files
 from . import Network, create
 
 FORMAT_VERSION = 1
+SHIPPED = {
+    name: Path(__file__).parent.parent / "weights" / f"{file}.safetensors"
+    for name, file in {"default": "wang", "wang": "wang", "croix": "croix"}.items()
+}
+
+
+def locate(path_or_name: files.StrPath) -> Path:
+    """The file of that path if there is one, else the shipped weights of that name."""
+    if Path(path_or_name).is_file():
+        return Path(path_or_name)
+    if (name := str(path_or_name)) in SHIPPED:
+        return SHIPPED[name]
+    raise FileNotFoundError(f"there is no weights file {name}; the shipped weights are {', '.join(SHIPPED)}")
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for key in sorted(tensors):
+        digest.update(tensors[key].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def save(model: Network, path: files.StrPath) -> None:
@@ -30,14 +52,16 @@ def save(model: Network, path: files.StrPath) -> None:
             f"this is no longer a {model.name!r} network, so it could not be loaded: see {changed[0]}"
         )
     header = {"version": FORMAT_VERSION, "model": model.name, "options": model.options, "card": model.card}
+    header["sha256"] = _checksum(tensors)
     files.write(path, safetensors.torch.save(tensors, {"stegfast": json.dumps(header)}))
 
 
 def load(path: files.StrPath) -> Network:
-    """Reads what `save` wrote: on the CPU, in eval mode, in the type that it was saved in."""
-    path = Path(path)
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no weights file {path}")
+    """Reads what `save` wrote, or the shipped "default", "wang" or "croix".
+
+    The network is on the CPU, in eval mode, in the type that it was saved in.
+    """
+    path = locate(path)
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -47,6 +71,8 @@ def load(path: files.StrPath) -> Network:
             if header["version"] != FORMAT_VERSION:
                 raise ValueError(f"its format version is {header['version']}, which needs a newer stegfast")
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        if header.get("sha256") not in (None, _checksum(tensors)):
+            raise ValueError("it is damaged: its tensors do not match their checksum")
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random stream alone
             model = create(header["model"], **header["options"])
         model.load_state_dict(tensors, assign=True)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..backends import choose_device
 from ..data.embedding import fingerprint
 from ..data.sources import Source, naming
 from ..files import StrPath
@@ -22,16 +23,6 @@ class Evaluation:
     names: list[str]
     scores: np.ndarray  # (pairs, 2): each cover's log-odds of stego, then its stego's
     left_out: int  # covers that the model was trained or validated on
-
-
-def choose_device(device: str | torch.device | None) -> torch.device:
-    try:
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError as error:
-        raise ValueError(f"there is no device {device!r}: {error}") from error
-    if chosen.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"there is no device {device!r}: torch sees no GPU")
-    return chosen
 
 
 @torch.no_grad()

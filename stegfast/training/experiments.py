@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import files
+from ..backends import choose_device
 from ..data.embedding import fingerprint
 from ..data.images import list_images, write_gray
 from ..data.sources import Source
@@ -17,7 +18,7 @@ from ..models.storage import load
 from ..progress import console
 from ..spec import check_choice
 from . import recipes
-from .evaluation import choose_device, evaluate_names
+from .evaluation import evaluate_names
 from .runs import Run
 from .workflow import train
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..layers import FilterBank, JointResiduals
+from ..layers import ConvBlock, FilterBank, JointResiduals
+from ..models import Network
 from ..spec import check_choice
 from .soap import Soap
 
@@ -25,6 +26,7 @@ class Recipe:
     name: str
     optimizers: Callable[[nn.Module], list[Optimizer]]
     stages: tuple[Stage, ...]
+    start: Callable[[Network], None] = lambda model: None  # adjusts fresh weights
     rate: Callable[[float, int], float] = lambda progress, step: 1.0  # multiplies the learning rates
     boost: Callable[[float], float] = lambda progress: 1.0  # multiplies the change probabilities
     split: tuple[int, int, int] = (8, 1, 1)
@@ -66,12 +68,33 @@ def _fast_optimizers(model: nn.Module) -> list[Optimizer]:
     ]
 
 
+@torch.no_grad()
+def _shallow_start(model: Network) -> None:
+    """Starts Croix-Net as a shallow network, which learns far sooner than eleven random layers.
+
+    Each convolution begins near the identity, and the head sees only the pyramid's global average.
+    """
+    if not model.name.startswith("croix"):
+        return
+    for block in model.features:
+        if isinstance(block, ConvBlock):
+            for conv in filter(None, (block.depthwise, block.conv)):
+                outputs, inputs, side, _ = conv.weight.shape
+                channels = torch.arange(outputs)
+                signs = torch.where(channels < conv.in_channels, 1.0, -1.0)  # new channels see the other half
+                conv.weight.mul_(0.5)[channels, channels % inputs, side // 2, side // 2] += signs
+    first = next(model.head.parameters())  # (512, cells * channels), with the global cell last
+    if finer := first.shape[1] - outputs:
+        first.mul_(4)[:, :finer] = 0
+
+
 # BatchNorm over a few pairs shows the network which image of each is the stego. That speeds up the
 # start, but is gone in eval mode. So batches grow, and the statistics freeze for the last, large crops.
 FAST = Recipe(
     "fast",
     _fast_optimizers,
     (Stage(0, 48, 28), Stage(0.3, 64, 32), Stage(0.6, 64, 64), Stage(0.88, 128, 12)),
+    start=_shallow_start,
     freeze=0.88,
     rate=lambda progress, step: min((step + 1) / 50, 1, (1 - progress) / 0.7),
     boost=lambda progress: 4 ** max(0, 1 - progress / 0.2),
@@ -79,6 +102,22 @@ FAST = Recipe(
     dropout=False,
     settle=True,
     bfloat16=True,
+)
+# For an hour or more: the easy start is over early, and the crops grow to nearly whole images.
+LONG = replace(
+    FAST,
+    name="long",
+    stages=(
+        Stage(0, 48, 28),
+        Stage(0.03, 64, 32),
+        Stage(0.1, 64, 56),
+        Stage(0.5, 96, 36),
+        Stage(0.8, 128, 18),
+        Stage(0.92, 224, 8),
+    ),
+    freeze=0.8,
+    rate=lambda progress, step: 0.7 * min((step + 1) / 50, 1, (1 - progress) / 0.9),
+    boost=lambda progress: 4 ** max(0, 1 - progress / 0.05),
 )
 WANG = Recipe(
     "wang",
@@ -96,7 +135,7 @@ CROIX = Recipe(
 
 def find(name: str, model: str) -> Recipe:
     """For "paper": Croix-Net's for it and the two baselines that only its paper has, else Wang-Net's."""
-    check_choice("recipe", name, ("fast", "paper", "wang", "croix"))
+    check_choice("recipe", name, ("fast", "long", "paper", "wang", "croix"))
     if name == "paper":
         name = "croix" if model.startswith(("croix", "zhu", "gbras")) else "wang"
-    return {recipe.name: recipe for recipe in (FAST, WANG, CROIX)}[name]
+    return {recipe.name: recipe for recipe in (FAST, LONG, WANG, CROIX)}[name]

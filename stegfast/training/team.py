@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .evaluation import choose_device
+from ..backends import choose_device
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """From a folder of covers to a trained detector."""
 
+import dataclasses
 import hashlib
 import math
 import time
@@ -10,18 +11,18 @@ from typing import Any
 import torch
 
 from .. import __version__, models
-from ..data import audit, splits
-from ..data.embedding import fingerprint
+from ..data.mixture import Mixture
 from ..data.pairs import Pairs
-from ..data.sources import Source, naming, some
+from ..data.sources import Source
 from ..files import StrPath
 from ..models import Network
-from ..models.storage import load, save
-from ..progress import console, in_threads
+from ..models.storage import load, locate, save
+from ..progress import console
 from . import recipes
+from .corpus import Corpus, check_stegos
 from .loop import Budget, Trainer
 from .runs import Run
-from .team import Team, join
+from .team import join
 
 CHANCE_AUC = 0.55
 
@@ -40,6 +41,9 @@ def train(
     init: StrPath | None = None,
     extra: Sequence[StrPath | Source] = (),
     extra_only: bool = False,
+    sizes: Sequence[int] = (),
+    mix: Sequence[tuple[str, float]] = (),
+    vary: float = 0.0,
     trainable_filters: bool = False,
     split: Sequence[float] | None = None,
     split_seed: int = 0,
@@ -53,11 +57,12 @@ def train(
     Args:
         model: one of `models.NAMES`; by default that of `init`, or "wang".
         algorithm, payload: embed afresh each time a cover is drawn. Or give a folder of `stegos`.
-        recipe: "fast", or "paper" for the model's own paper's, or "wang" or "croix" for that paper's.
-        minutes, steps: the budget. By default 30 minutes for "fast", and 100 epochs for the others.
+        recipe: "fast", "long", "paper" for the model's own paper's, or "wang" or "croix" for that paper's.
+        minutes, steps: the budget. By default 30 minutes for the first two, and 100 epochs for the others.
         init: weights to start from. Covers that they have seen stay out of the test split.
         extra: more folders of covers for training only; a `Source` for one with given stegos.
         extra_only: train on `extra` alone, so that `covers` only validate and test.
+        sizes, mix, vary: train on several copies of each cover; see `data.mixture.Mixture`.
         split: train:validation:test, in place of the recipe's. It depends on `split_seed`, not `seed`.
         check: refuse given stegos in which `stegfast check` finds that keys were reused.
         started: when the `minutes` began, on `time.monotonic`; by default, now.
@@ -65,6 +70,7 @@ def train(
     started = time.monotonic() if started is None else started
     source = Source(covers, stegos, algorithm, payload)
     extras = [e if isinstance(e, Source) else Source(e, None, algorithm, payload) for e in extra]
+    mixture = Mixture(sizes, mix, vary)
     _check_budget(minutes, steps, seed)
     if extra_only and not extras:
         raise ValueError("extra_only needs an extra folder to train on")
@@ -73,12 +79,16 @@ def train(
         torch.manual_seed(seed)
         network = _network(model, init, trainable_filters)
         plan, run = recipes.find(recipe, network.name), Run(out)
+        if init is None:
+            plan.start(network)
+        else:  # trained weights need no easy start
+            plan = dataclasses.replace(plan, boost=lambda progress: 1.0)
         if minutes is None and steps is None and plan.epochs is None:
             minutes = 30
         settings = {
             "model": network.name,
             "options": network.options,
-            "init": init and hashlib.sha256(Path(init).read_bytes()).hexdigest()[:16],
+            "init": init and hashlib.sha256(locate(init).read_bytes()).hexdigest()[:16],
             "stegos": str(source),
             "recipe": plan.name,
             "minutes": minutes,
@@ -87,43 +97,36 @@ def train(
             "split_seed": split_seed,
             "seed": seed,
             "extra_only": extra_only,
+            "mixture": mixture.settings(),
             "processes": team.size,
         }
         run.check(settings)
-        prints, *extra_prints = (_survey(each, network, check, team) for each in (source, *extras))
-        everything = repr([sorted(each.items()) for each in (prints, *extra_prints)])
-        settings["covers"] = hashlib.sha256(everything.encode()).hexdigest()[:16]
+        for each in (source, *extras) if check else ():
+            check_stegos(each, warn=team.leads)
+        corpus = Corpus(source, extras, mixture, network, progress=team.leads)
+        settings["covers"] = corpus.digest()
         run.check(settings)
         if run.weights.exists():
             return load(run.weights)
 
-        seen = {key: set(network.card.get(key, ())) for key in ("trained_on", "validated_on")}
-        parts = splits.split(prints, split or plan.split, split_seed, **seen)
-        held_out = {prints[name] for name in parts["validation"] + parts["test"]}
-        pool = [(source, name, prints[name]) for name in parts["train"] if not extra_only]
-        for each, names in zip(extras, extra_prints, strict=True):
-            pool += [(each, name, print_) for name, print_ in names.items() if print_ not in held_out]
-        if len(pool) < team.size:
-            raise ValueError(f"{len(pool)} training cover(s) are too few for {team.size} process(es)")
+        corpus.deal(split or plan.split, split_seed, extra_only)
+        if (count := len(corpus.training)) < team.size:
+            raise ValueError(f"{count} training cover(s) are too few for {team.size} process(es)")
         if minutes is None and steps is None and plan.epochs is not None:
-            steps = math.ceil(plan.epochs * len(pool) / (plan.batch(0, None)[1] * team.size))
+            steps = math.ceil(plan.epochs * count / (plan.batch(0, None)[1] * team.size))
 
         team.wait()  # everyone has looked at the folder
         run.folder.mkdir(parents=True, exist_ok=True)
-        pairs = Pairs([entry[:2] for entry in pool[team.rank :: team.size]], run.folder, progress=team.leads)
+        pairs = Pairs(corpus.training[team.rank :: team.size], run.folder, progress=team.leads)
         validation = None
         if team.leads:
-            validation = Pairs([(source, name) for name in parts["validation"]], run.folder, fresh=False)
-            run.start(settings, parts)
+            validation = Pairs(corpus.validation, run.folder, fresh=False)
+            run.start(settings, corpus.parts)
         trainer = Trainer(network, plan, pairs, validation, team, seed)
         trainer.fit(Budget(started, minutes and minutes * 60, steps), run)
 
         if team.leads:
-            seen["trained_on"] |= {entry[2] for entry in pool}
-            seen["validated_on"] |= {prints[name] for name in parts["validation"]}
-            network.card = _card(source, plan.name, trainer.state.log) | {
-                k: sorted(v) for k, v in seen.items()
-            }
+            network.card = _card(corpus, plan.name, trainer.state.log)
             save(network, run.weights)
             run.drop_checkpoint()
             if max(row["auc"] for row in trainer.state.log) < CHANCE_AUC:
@@ -158,41 +161,20 @@ def _network(name: str | None, init: StrPath | None, trainable_filters: bool) ->
     return network
 
 
-def _survey(source: Source, network: Network, check: bool, team: Team) -> dict[str, str]:
-    """Each cover's fingerprint. Bad data fails here, before any training."""
-
-    def read(name: str) -> str:
-        cover = source.cover(name)
-        with naming(source.paths[name]):
-            network.check_size(*cover.shape)
-        return fingerprint(cover)
-
-    if source.stegos is not None and check:
-        faults = audit.check(source.covers, source.stegos).faults
-        if names := faults.get(audit.KEY_REUSE):
-            raise ValueError(
-                f"the stegos in {source.stegos} share an embedding key ({some(names)}), so a network would "
-                "learn the key and score falsely well; embed again, or pass --no-check"
-            )
-        if (names := faults.get(audit.LARGE_CHANGES)) and team.leads:
-            console.print(
-                f"Some pairs differ by more than ±1, as after resizing or a wrong pairing: {some(names)}"
-            )
-    names = list(source.paths)
-    return dict(zip(names, in_threads(read, names, "reading covers", team.leads), strict=True))
-
-
-def _card(source: Source, recipe: str, log: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+def _card(corpus: Corpus, recipe: str, log: Sequence[Mapping[str, float]]) -> dict[str, Any]:
     return {
         "stegfast": __version__,
-        "data": Path(source.covers).resolve().name,
-        "stegos": str(source),
+        "data": Path(corpus.source.covers).resolve().name,
+        "extra": [Path(each.covers).resolve().name for each in corpus.extras],
+        "stegos": str(corpus.source),
+        "mixture": corpus.mixture.settings(),
         "recipe": recipe,
         "steps": log[-1]["step"],
         "minutes": round(log[-1]["minutes"], 2),
         "validation": {
             k: v for k, v in min(log, key=lambda row: row["validation_loss"]).items() if k != "minutes"
         },
+        **corpus.seen,
     }
 
 

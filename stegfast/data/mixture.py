@@ -1,0 +1,160 @@
+"""Makes many training covers of one photograph. Every change comes before the embedding."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageFilter
+from torch import Tensor
+
+from .embedding import check_payload
+from .sources import Source
+
+Random = np.random.Generator
+
+
+def resized_shape(shape: Sequence[int], size: int | None) -> tuple[int, ...]:
+    """With its shorter side at most `size`: enlarging would make an unnaturally smooth cover."""
+    scale = 1 if size is None else min(1, size / min(shape))
+    return tuple(round(side * scale) for side in shape)
+
+
+def resized(
+    cover: Tensor, size: int | None, repeat: int = 0, kernel: int = Image.Resampling.BICUBIC
+) -> Tensor:
+    """A square comes out as `prepare` makes it. The next three `repeat`s sample it a pixel further on."""
+    height, width = resized_shape(cover.shape, size)
+    down, right = divmod(repeat % 4, 2)
+    step_y, step_x = cover.shape[0] / height, cover.shape[1] / width
+    height, width = height - down, width - right
+    box = (
+        right,
+        down,
+        min(right + width * step_x, cover.shape[1]),
+        min(down + height * step_y, cover.shape[0]),
+    )
+    return torch.from_numpy(np.array(Image.fromarray(cover.numpy()).resize((width, height), kernel, box)))
+
+
+def _tone(image: Image.Image, random: Random) -> Image.Image:
+    gamma = 2 ** random.uniform(-0.7, 0.5)
+    return image.point(lambda level: round(255 * (level / 255) ** gamma))
+
+
+def _sharpen(image: Image.Image, random: Random) -> Image.Image:
+    return image.filter(ImageFilter.UnsharpMask(random.uniform(0.5, 2), int(random.integers(20, 120)), 0))
+
+
+def _grain(image: Image.Image, random: Random) -> Image.Image:
+    noise = random.normal(0, random.uniform(0.6, 2.5), image.size[::-1])
+    return Image.fromarray((np.array(image) + noise).round().clip(0, 255).astype(np.uint8))
+
+
+def _compress(image: Image.Image, random: Random) -> Image.Image:
+    image.save(file := io.BytesIO(), "JPEG", quality=int(random.integers(80, 101)))
+    return Image.open(file)
+
+
+def _unedited(image: Image.Image, random: Random) -> Image.Image:
+    return image
+
+
+_EDITS: Sequence[Callable[[Image.Image, Random], Image.Image]] = (
+    _tone,
+    _sharpen,
+    _grain,
+    _compress,
+    _unedited,
+)
+
+
+def varied(cover: Tensor, size: int | None, random: Random) -> Tensor:
+    """As another camera or editor might have left it: any resampling filter, then one common edit."""
+    image = Image.fromarray(resized(cover, size, kernel=int(random.choice(list(Image.Resampling)))).numpy())
+    return torch.from_numpy(np.array(_EDITS[int(random.integers(len(_EDITS)))](image, random)))
+
+
+@dataclass
+class Copy(Source):
+    """A source whose covers are resized, and varied if there is a `key`."""
+
+    original: Source | None = None
+    size: int | None = None
+    repeat: int = 0
+    key: int | None = None
+
+    def cover(self, name: str) -> Tensor:
+        cover = super().cover(name)
+        if self.key is None:
+            return resized(cover, self.size, self.repeat)
+        return varied(cover, self.size, np.random.default_rng(self.key))
+
+    def probabilities(self, name: str, cover: Tensor) -> Tensor:
+        """A copy that is too flat for the embedding dealt to it takes the original's."""
+        try:
+            return super().probabilities(name, cover)
+        except ValueError:
+            assert self.original is not None
+            return self.original.probabilities(name, cover)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What to train on besides the covers as they are under one embedding.
+
+    Attributes:
+        sizes: each cover gives a copy with each of these shorter sides. Validation uses the first.
+        embeddings: (algorithm, payload)s that share half of the copies; the source's own has the rest.
+        vary: the share of the copies after the first that are `varied`.
+    """
+
+    sizes: Sequence[int] = ()
+    embeddings: Sequence[tuple[str, float]] = ()
+    vary: float = 0.0
+
+    def __post_init__(self) -> None:
+        for embedding in self.embeddings:
+            check_payload(*embedding)
+        if not 0 <= self.vary <= 1:
+            raise ValueError(f"vary is a share, from 0 to 1; got {self.vary}")
+        if self.vary and len(self.sizes) < 2:
+            raise ValueError("vary needs two sizes or more, since a cover's first copy is never varied")
+
+    def settings(self) -> dict[str, Any] | None:
+        """None if nothing is mixed."""
+        return asdict(self) if self.sizes or self.embeddings else None
+
+    def first(self, source: Source) -> Source:
+        """The source at the first size."""
+        return _copy(source, source.algorithm, source.payload, self.sizes[0]) if self.sizes else source
+
+    def copies(self, source: Source, print_: str) -> list[Source]:
+        """The sources that give one cover's training copies, which follow from its fingerprint."""
+        if not self.settings():
+            return [source]
+        random, made = np.random.default_rng(int(print_, 16)), []
+        for place, size in enumerate(self.sizes or [None]):
+            algorithm, payload = source.algorithm, source.payload
+            if self.embeddings and random.random() < 0.5:
+                algorithm, payload = self.embeddings[int(random.integers(len(self.embeddings)))]
+            key = int(random.integers(2**63)) if place and random.random() < self.vary else None
+            made.append(_copy(source, algorithm, payload, size, self.sizes[:place].count(size), key))
+        return made
+
+
+def _copy(
+    source: Source,
+    algorithm: str | None,
+    payload: float | None,
+    size: int | None,
+    repeat: int = 0,
+    key: int | None = None,
+) -> Source:
+    if source.stegos is not None:
+        raise ValueError("given stegos cannot be resized or mixed; give an algorithm and a payload")
+    copy = Copy(source.covers, None, algorithm, payload, source, size, repeat, key)
+    copy.paths = source.paths
+    return copy
