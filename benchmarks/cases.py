@@ -12,9 +12,15 @@ import torch.nn.functional as F
 
 import stegfast
 from stegfast import filters
+from stegfast.data.folders import embed_folder, prepare
 from stegfast.data.images import read_gray, write_gray
 from stegfast.data.pairs import Pairs
 from stegfast.data.sources import Source
+from stegfast.detection import detect
+from stegfast.detection.evidence import Evidence
+from stegfast.detection.tiling import Scanner
+from stegfast.detection.verdicts import limits_of
+from stegfast.progress import in_threads
 from stegfast.training import recipes
 from stegfast.training.loop import Trainer
 from stegfast.training.team import Team
@@ -29,6 +35,10 @@ LAYERS = {
     "30 trainable": lambda **kw: stegfast.FilterBank(filters.srm(), trainable=True, **kw),
     "94 trainable": partial(stegfast.JointResiduals, minmax=False, trainable=True),
     "3 RGB filters": lambda **kw: stegfast.FilterBank(filters.srm()[[20, 25, 10]].repeat(1, 3, 1, 1), **kw),
+}
+COMMANDS = {
+    "prepare": partial(prepare, size=None),
+    "embed": partial(embed_folder, algorithm="s-uniward", payload=0.4),
 }
 
 
@@ -177,6 +187,47 @@ def loop_case(name, progress):
     )
 
 
+def on_folder(shape, call):
+    """Builds a timed call that gets a folder of PNG files, and their pixels."""
+
+    def build():
+        keeper, images = tempfile.TemporaryDirectory(), photographs(*shape)
+        for i, image in enumerate(images):
+            write_gray(image[0], Path(keeper.name) / "in" / f"{i}.png")
+        return lambda: call(Path(keeper.name) / "in", images)
+
+    return build
+
+
+def detection_case(shape):
+    """`detect` on a folder, against the same work on pixels that are already in memory."""
+
+    def judge(folder, images):
+        model = stegfast.load("default")
+        limits, scanner = limits_of(model)["gray"], Scanner(model)
+        return [limits.judge(Evidence(scanner, image)) for image in images]
+
+    ours = on_folder(shape, lambda folder, images: list(detect(folder)))
+    return Case(f"detect, {_label(shape)}", {OURS: ours, "no files": on_folder(shape, judge)})
+
+
+def command_case(name, shape):
+    """A command against only reading its files and writing them again, on as many threads."""
+
+    def ours(folder, images):
+        COMMANDS[name](folder, folder.with_name("out"), overwrite=True)
+
+    def recode(folder, images):
+        def copy(path):
+            write_gray(read_gray(path), folder.with_name("out") / path.name)
+
+        list(in_threads(copy, list(folder.iterdir()), "copying", shown=False))
+
+    return Case(
+        f"{name}, {_label(shape)}", {OURS: on_folder(shape, ours), "coding alone": on_folder(shape, recode)}
+    )
+
+
 def front_end():
     shapes = [(16, 256, 256), (13, 251, 263), (1, 256, 256), (32, 64, 64), (1, 2048, 2048)]
     return [
@@ -212,7 +263,15 @@ def loop():
     return [loop_case(name, progress) for name in ("wang", "croix") for progress in (0.1, 0.7)]
 
 
+def detection():
+    return [detection_case(shape) for shape in [(64, 256, 256), (16, 512, 512), (2, 2000, 3000)]]
+
+
+def commands():
+    return [command_case(name, shape) for name in COMMANDS for shape in [(64, 256, 256), (16, 512, 512)]]
+
+
 SUITES = {
     suite.__name__.replace("_", "-"): suite
-    for suite in (front_end, banks, inference, training, embedding, loop)
+    for suite in (front_end, banks, inference, training, embedding, loop, detection, commands)
 }

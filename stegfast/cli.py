@@ -7,9 +7,12 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import sys
 import tempfile
 import time
+import traceback
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +23,7 @@ from typer import Argument, Option
 from . import __version__, backends, models
 from .data.embedding import ALGORITHMS
 from .kernels import cpu
+from .models.storage import SHIPPED
 
 app = typer.Typer(
     help="Fast CNN image steganalysis.",
@@ -28,6 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+WEIGHTS = f"A weights file, or shipped weights: {', '.join(SHIPPED)}."
 Covers = Annotated[Path, Argument(help="A folder of gray covers.")]
 Algorithm = Annotated[str | None, Option(help=f"With --payload: {', '.join(ALGORITHMS)}.")]
 Payload = Annotated[float | None, Option(help="Bits a pixel.")]
@@ -36,13 +41,26 @@ Stegos = Annotated[
 ]
 Format = Annotated[str, Option(help="png or pgm.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
-Recipe = Annotated[str, Option(help="fast, or paper for the published one.")]
+Recipe = Annotated[str, Option(help="fast, long for an hour or more, or paper for the published one.")]
 Minutes = Annotated[
     float | None, Option(help="A run's time limit. By default 30, or 100 epochs under paper.")
 ]
 Steps = Annotated[int | None, Option(help="A number of steps in place of a time limit; it repeats exactly.")]
 Device = Annotated[str | None, Option(help="cpu or cuda. By default, a GPU if there is one.")]
+Sizes = Annotated[str | None, Option(help="Use a copy of each cover at each shorter side, such as 256,512.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _sizes(text: str | None) -> list[int]:
+    if text is not None and not re.fullmatch(r"\d+(,\d+)*", text):
+        raise ValueError(f"--sizes takes whole numbers and commas, such as 256,512; got {text!r}")
+    return [int(size) for size in text.split(",")] if text else []
+
+
+def _embedding(text: str) -> tuple[str, float]:
+    if not (parts := re.fullmatch(r"(.+):(\d*\.?\d+)", text)):
+        raise ValueError(f"--mix takes an algorithm and a payload, such as wow:0.2; got {text!r}")
+    return parts[1], float(parts[2])
 
 
 @app.command()
@@ -64,10 +82,25 @@ def info() -> None:
 
 @app.command()
 def demo(minutes: Annotated[float, Option(help="Training time for each network.")] = 1.0) -> None:
-    """Time the kernels, then train and test both networks on the photographs in the package."""
-    from .demo import ALGORITHM, PAYLOAD, SEEN, TILE, UNSEEN, accuracies, speeds
+    """Run the shipped detector, time the kernels, then train and test both networks."""
+    from .demo import (
+        ALGORITHM,
+        EXAMPLE,
+        EXAMPLE_EMBEDDING,
+        PAYLOAD,
+        SEEN,
+        TILE,
+        UNSEEN,
+        accuracies,
+        findings,
+        speeds,
+    )
+    from .detection import Finding
 
     info()
+    print("\nThe shipped detector on {} and its stego, {} at {} bpp:".format(EXAMPLE, *EXAMPLE_EMBEDDING))
+    with tempfile.TemporaryDirectory() as folder:
+        print(Finding.HEADING, *findings(Path(folder)), sep="\n")
     print(f"\n{'Four 256x256 images':24}{'stegfast':>11}{'plain torch':>14}")
     for title, ours, plain in speeds():
         print(f"{title:24}{ours:8.1f} ms{plain:11.1f} ms{plain / ours:7.1f}x", flush=True)
@@ -142,10 +175,15 @@ def train(
     recipe: Recipe = "fast",
     minutes: Minutes = None,
     steps: Steps = None,
-    init: Annotated[Path | None, Option(help="Weights to start from.")] = None,
+    init: Annotated[str | None, Option(help=f"Where to start. {WEIGHTS}")] = None,
     extra: Annotated[list[Path] | None, Option(help="More covers, for training only. Repeatable.")] = None,
     extra_stegos: Annotated[list[Path] | None, Option(help="Given stegos for each --extra.")] = None,
     extra_only: Annotated[bool, Option("--extra-only", help="COVERS only validate and test.")] = False,
+    sizes: Sizes = None,
+    mix: Annotated[
+        list[str] | None, Option(help="Another embedding to train on, such as wow:0.2. Repeatable.")
+    ] = None,
+    vary: Annotated[float, Option(help="The share of resized copies that also get a random edit.")] = 0.0,
     trainable_filters: Annotated[
         bool, Option("--trainable-filters", help="Train Wang-Net's filters.")
     ] = False,
@@ -178,6 +216,9 @@ def train(
         init=init,
         extra=extras,
         extra_only=extra_only,
+        sizes=_sizes(sizes),
+        mix=[_embedding(each) for each in mix or ()],
+        vary=vary,
         trainable_filters=trainable_filters,
         split=[float(ratio) for ratio in split.split(":")] if split else None,
         split_seed=split_seed,
@@ -194,7 +235,7 @@ def train(
 
 @app.command()
 def evaluate(
-    model: Annotated[Path, Argument(help="A weights file.")],
+    model: Annotated[str, Argument(help=WEIGHTS)],
     covers: Covers,
     algorithm: Algorithm = None,
     payload: Payload = None,
@@ -276,9 +317,59 @@ def reproduce(
     )
 
 
+@app.command()
+def calibrate(
+    model: Annotated[str, Argument(help=WEIGHTS)],
+    covers: Annotated[list[Path], Argument(help="Clean, lossless images or folders of them.")],
+    out: Annotated[Path, Option(help="The new weights file.")],
+    sizes: Sizes = None,
+    same_source: Annotated[
+        bool, Option("--same-source", help="Suspects come from this source: trust any high score.")
+    ] = False,
+    overwrite: Overwrite = False,
+    device: Device = None,
+) -> None:
+    """Set a detector's threshold for 1% false alarms on your own clean images."""
+    from . import detection
+    from .detection.verdicts import limits_of
+
+    network = detection.calibrate(
+        model, covers, out, sizes=_sizes(sizes), same_source=same_source, overwrite=overwrite, device=device
+    )
+    for kind, limits in limits_of(network).items():
+        print(f"{out}: {kind} images are stego above {limits.threshold:.4f}, from {limits.covers} images")
+
+
+@app.command()
+def detect(
+    paths: Annotated[list[Path], Argument(help="Files, or folders to search.", readable=False)],
+    model: Annotated[str | None, Option(help=WEIGHTS)] = None,
+    heatmap: Annotated[Path | None, Option(help="A folder for pictures of where the evidence lies.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Look for hidden data. Exits with 0 if none was found, 1 if some was, 2 if a file failed, 3 if both."""
+    from . import detection
+
+    counts: Counter[str] = Counter()
+    findings = detection.detect(
+        paths, model, heatmaps=heatmap, device=device, progress=not sys.stdout.isatty()
+    )
+    if not as_json:
+        print(detection.Finding.HEADING, file=sys.stderr)
+    for finding in findings:
+        print(json.dumps(vars(finding)) if as_json else finding, flush=True)
+        counts[finding.verdict] += 1
+    print(", ".join(f"{counts[v]} {v}" for v in ("cover", "stego", "inconclusive", "error")), file=sys.stderr)
+    raise typer.Exit(bool(counts["stego"]) + 2 * bool(counts["error"]))
+
+
 def main() -> None:
     try:
         app()
     except (ValueError, OSError, FloatingPointError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:  # Python's own status, 1, would mean that something was found
+        traceback.print_exc()
         sys.exit(2)

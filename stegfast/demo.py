@@ -1,8 +1,9 @@
-"""A first look: the kernels' speed, and both networks trained on the photographs in the package."""
+"""A first look: the shipped detector, the kernels' speed, and training on the package's photographs."""
 
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -11,19 +12,36 @@ import torch
 from torch import Tensor
 
 from . import backend, embed, models
+from .backends import choose_device
 from .data.images import read_gray, write_gray
+from .data.mixture import resized
+from .detection import Finding, detect
 from .layers import JointResiduals
 from .training import evaluate, train
-from .training.evaluation import Evaluation, choose_device
+from .training.evaluation import Evaluation
 
 PHOTOGRAPHS = Path(__file__).parent / "photographs"
 SEEN, UNSEEN = ("astronaut", "brick", "cell", "coffee", "gravel"), ("camera", "clock_motion")
 ALGORITHM, PAYLOAD, TILE = "lsb-matching", 1.0, 96
+EXAMPLE, EXAMPLE_EMBEDDING = "brick", ("s-uniward", 0.4)
 
 
 def tiles(name: str, side: int = TILE) -> Tensor:
     photograph = read_gray(PHOTOGRAPHS / f"{name}.png")
     return photograph.unfold(0, side, side).unfold(1, side, side).reshape(-1, 1, side, side)
+
+
+def example() -> tuple[Tensor, Tensor]:
+    """A 256x256 cover that the shipped weights have not seen, and its stego."""
+    cover = resized(read_gray(PHOTOGRAPHS / f"{EXAMPLE}.png"), 256)
+    return cover, embed(cover[None], *EXAMPLE_EMBEDDING, seed=0)[0]
+
+
+def findings(folder: Path) -> Iterator[Finding]:
+    """What the shipped weights say of the `example`."""
+    for name, pixels in zip(("cover", "stego"), example(), strict=True):
+        write_gray(pixels, path := folder / f"{name}.png")
+        yield from (replace(finding, path=path.name) for finding in detect(path))
 
 
 @torch.no_grad()

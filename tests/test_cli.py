@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from stegfast import cli
+from stegfast import cli, demo
+from stegfast.data.images import write_gray
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def command(monkeypatch, capsys, tmp_path):
             cli.main()
         printed = capsys.readouterr()
         assert stop.value.code == status, printed.err
-        return printed.err if status == 2 else printed.out
+        return printed.out or printed.err
 
     return run
 
@@ -44,6 +45,25 @@ def test_errors_are_one_line_and_status_2(command, covers):
     assert "not a safetensors file" in command(
         "evaluate covers/0.png covers --algorithm wow --payload 0.4", 2
     )
+
+
+def test_detect_prints_a_line_a_file_and_its_status_tells_what_happened(command, tmp_path):
+    for name, pixels in zip(("cover", "stego"), demo.example(), strict=True):
+        write_gray(pixels, tmp_path / f"{name}.png")
+    assert command("detect cover.png").startswith("cover ")
+    assert command("detect stego.png", 1).startswith("stego ")
+    assert command("detect missing.png", 2).startswith("error ")
+    lines = command("detect . missing.png --json --model wang --heatmap maps", 3).splitlines()
+    assert [json.loads(line)["verdict"] for line in lines] == ["cover", "stego", "error"]
+    assert "not a safetensors file" in command("detect . --model cover.png", 2)
+
+
+def test_mixed_training_and_calibration(command, covers):
+    train = "train covers --out run --algorithm wow --payload 0.4 --steps 1 --init default --recipe long"
+    assert "such as wow:0.2" in command(f"{train} --mix hill", 2)
+    assert "such as 256,512" in command(f"{train} --sizes 40-44", 2)
+    assert "validation accuracy" in command(f"{train} --sizes 40,44 --mix hill:.2 --vary 0.5")
+    assert "from 40 images" in command("calibrate croix covers --out mine --sizes 40,48")
 
 
 def test_info(command):

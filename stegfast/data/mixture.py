@@ -39,6 +39,11 @@ def resized(
     return torch.from_numpy(np.array(Image.fromarray(cover.numpy()).resize((width, height), kernel, box)))
 
 
+def grainier(cover: Tensor, deviation: float, random: Random) -> Tensor:
+    noisy = cover.numpy() + random.normal(0, deviation, cover.shape)
+    return torch.from_numpy(noisy.round().clip(0, 255).astype(np.uint8))
+
+
 def _tone(image: Image.Image, random: Random) -> Image.Image:
     gamma = 2 ** random.uniform(-0.7, 0.5)
     return image.point(lambda level: round(255 * (level / 255) ** gamma))
@@ -49,8 +54,9 @@ def _sharpen(image: Image.Image, random: Random) -> Image.Image:
 
 
 def _grain(image: Image.Image, random: Random) -> Image.Image:
-    noise = random.normal(0, random.uniform(0.6, 2.5), image.size[::-1])
-    return Image.fromarray((np.array(image) + noise).round().clip(0, 255).astype(np.uint8))
+    return Image.fromarray(
+        grainier(torch.from_numpy(np.array(image)), random.uniform(0.6, 2.5), random).numpy()
+    )
 
 
 def _compress(image: Image.Image, random: Random) -> Image.Image:

@@ -22,15 +22,15 @@ class Corpus:
         self._prints, *self._extra_prints = (self._survey(each, progress) for each in (source, *extras))
 
     def _survey(self, source: Source, progress: bool) -> dict[str, str]:
-        sizes = [*self.mixture.sizes] or [None]
+        sizes = self.mixture.sizes
 
         def read(name: str) -> str:
             cover = source.cover(name)
             with naming(source.paths[name]):
-                for size in sizes:
+                for size in sizes or [min(cover.shape)]:
                     self.network.check_size(*resized_shape(cover.shape, size))
             print_ = fingerprint(cover)
-            self._resized[print_] = fingerprint(resized(cover, sizes[0])) if sizes[0] else print_
+            self._resized[print_] = fingerprint(resized(cover, sizes[0])) if sizes else print_
             return print_
 
         names = list(source.paths)

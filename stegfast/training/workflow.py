@@ -174,6 +174,7 @@ def _card(corpus: Corpus, recipe: str, log: Sequence[Mapping[str, float]]) -> di
         "validation": {
             k: v for k, v in min(log, key=lambda row: row["validation_loss"]).items() if k != "minutes"
         },
+        "init": {key: fact for key, fact in corpus.network.card.items() if key not in corpus.seen} or None,
         **corpus.seen,
     }
 
