@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -337,7 +338,7 @@ def calibrate(
         model, covers, out, sizes=_sizes(sizes), same_source=same_source, overwrite=overwrite, device=device
     )
     for kind, limits in limits_of(network).items():
-        print(f"{out}: {kind} images are stego above {limits.threshold:.4f}, from {limits.covers} images")
+        print(f"{out}: {kind} images are stego above {limits.threshold:.4f}, from {limits.covers} covers")
 
 
 @app.command()
@@ -358,13 +359,18 @@ def detect(
     if not as_json:
         print(detection.Finding.HEADING, file=sys.stderr)
     for finding in findings:
-        print(json.dumps(vars(finding)) if as_json else finding, flush=True)
+        try:
+            print(json.dumps(vars(finding)) if as_json else finding, flush=True)
+        except BrokenPipeError:  # typer would exit with 1, which means that something was found
+            os._exit(2)
         counts[finding.verdict] += 1
+        counts["undrawn"] += heatmap is not None and finding.score is not None and finding.heatmap is None
     print(", ".join(f"{counts[v]} {v}" for v in ("cover", "stego", "inconclusive", "error")), file=sys.stderr)
-    raise typer.Exit(bool(counts["stego"]) + 2 * bool(counts["error"]))
+    raise typer.Exit(bool(counts["stego"]) + 2 * bool(counts["error"] or counts["undrawn"]))
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", module="PIL")  # they name no file, and a bad one gets an error anyway
     try:
         app()
     except (ValueError, OSError, FloatingPointError) as error:

@@ -63,7 +63,7 @@ def test_mixed_training_and_calibration(command, covers):
     assert "such as wow:0.2" in command(f"{train} --mix hill", 2)
     assert "such as 256,512" in command(f"{train} --sizes 40-44", 2)
     assert "validation accuracy" in command(f"{train} --sizes 40,44 --mix hill:.2 --vary 0.5")
-    assert "from 40 images" in command("calibrate croix covers --out mine --sizes 40,48")
+    assert "from 20 covers" in command("calibrate croix covers --out mine --sizes 40,48")
 
 
 def test_info(command):

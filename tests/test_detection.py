@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,12 +126,19 @@ def test_another_source_is_inconclusive_until_calibrated_on(tmp_path):
     )
 
 
+def test_a_pgm_that_reading_would_stretch_is_not_scored(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 256 256 250\n" + STEGO.clamp_max(250).numpy().tobytes())
+    assert "end at 250" in next(detect(tmp_path)).reason
+
+
+@pytest.mark.filterwarnings("ignore:::PIL")
 def test_a_bad_file_gets_its_cause_and_stops_no_other(tmp_path, monkeypatch):
     monkeypatch.setattr(exhibits, "MAX_BYTES", 10**6)
     makers = {
         "empty": lambda path: path.touch(),
         "not an image": lambda path: path.write_text("words"),
         "cut off": cut_off,
+        "TIFF file that is damaged": lambda path: path.write_bytes(b"II*\0\x99\0\0\0"),
         "16-bit": deep_colour_png,
         "several pages": lambda path: image(COVER).save(
             path, "TIFF", save_all=True, append_images=[image(STEGO)]
@@ -189,6 +197,8 @@ def test_calibration_uses_only_fit_images_and_overwrites_nothing(tmp_path, capsy
     assert not any(f.verdict == "stego" for f in detect(sorted(clean.iterdir())[1:], out))
     with pytest.raises(FileExistsError):
         calibrate(raw, clean, out)
+    with pytest.raises(FileExistsError, match="not a weights file"):
+        calibrate(raw, clean, clean / "01.png", overwrite=True)
     with pytest.raises(ValueError, match=r"(?s)needs 20.*JPEG"):
         calibrate(raw, sorted(clean.iterdir())[-9:], tmp_path / "other")
 
@@ -210,9 +220,17 @@ def test_the_heatmap_points_at_the_stego_half(tmp_path):
     for folder, pixels in (("a", COVER), ("b", STEGO)):
         write_gray(pixels, tmp_path / folder / "same.png")
     for model in ("wang", "croix"):  # the second run must not examine the first one's pictures
-        findings = list(detect(tmp_path, model, heatmaps=tmp_path / "maps"))
+        findings = list(detect(tmp_path, model, heatmaps=tmp_path / "b"))
         assert [Image.open(f.heatmap).format for f in findings] == ["PNG", "PNG"]
-    assert len(list((tmp_path / "maps").iterdir())) == 4
+    assert len(list((tmp_path / "b").iterdir())) == 5
+
+
+def test_a_verdict_outlives_its_heatmap(tmp_path):
+    blocked = Path(examine(tmp_path, STEGO, heatmaps=tmp_path / "maps").heatmap)
+    blocked.unlink()
+    blocked.mkdir()
+    finding = examine(tmp_path, STEGO, heatmaps=tmp_path / "maps")
+    assert (finding.verdict, finding.heatmap) == ("stego", None) and "no heatmap" in finding.reason
 
 
 @pytest.mark.slow

@@ -136,6 +136,7 @@ def test_bad_weights_files(tmp_path):
     cases = {
         "damaged": path.read_bytes()[:-9],
         "checksum": path.read_bytes()[:-9] + b"scratched",
+        "match its checksum": path.read_bytes().replace(b"xu", b"ye"),
         "did not write": safetensors.torch.save({"a": torch.ones(1)}),
         "newer stegfast": safetensors.torch.save({}, {"stegfast": json.dumps({"version": 99})}),
     }

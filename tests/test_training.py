@@ -161,6 +161,7 @@ def test_chance_gets_a_likely_cause(covers, tmp_path, capsys):
         ({"split": (1, 0, 1)}, r"\(1, 0, 1\)"),
         ({"recipe": "slow"}, "'slow'"),
         ({"sizes": [40, 16]}, "at least 32x32; got 16x16"),
+        ({"sizes": [32, 32]}, r"\.png: .*got 32x31"),
         ({"sizes": [40], "vary": 0.5}, "two sizes"),
         ({"mix": [("wow", 9)]}, "got 9"),
         ({"device": "abacus"}, "'abacus'"),

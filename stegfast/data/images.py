@@ -15,7 +15,7 @@ from .. import files
 MAX_PIXELS = 64_000_000
 _NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow knows them, but has no decoder
 _JPEG = ("JPEG", "MPO")  # MPO: a JPEG with previews
-_LOSSY = dict.fromkeys(_JPEG, "JPEG") | {"AVIF": "AVIF", "JPEG2000": "JPEG 2000"}
+_LOSSY = dict.fromkeys(_JPEG, "JPEG") | {"AVIF": "AVIF", "DDS": "DDS", "JPEG2000": "JPEG 2000"}
 
 
 class UnreadableImage(ValueError):
@@ -70,8 +70,17 @@ def _is_deep(image: Image.Image) -> bool:
     for codec, _, _, settings in getattr(image, "tile", [])[:1]:
         if codec in ("ppm", "ppm_plain") and isinstance(settings, tuple):
             return settings[-1] > 255
-        return re.search(r";16[BLN]", str(settings)) is not None
+        return codec == "SGI16" or re.search(r";16[BLN]", str(settings)) is not None
     return False
+
+
+def _unidentified(path: files.StrPath) -> UnreadableImage:
+    with Path(path).open("rb") as file:
+        start = file.read(16)
+    for kind in ("PNG", "TIFF", "JPEG", "WEBP", "GIF"):
+        if (accepts := Image.OPEN[kind][1]) and accepts(start):
+            return UnreadableImage(path, f"it is a {kind} file that is damaged, cut off, or not 8-bit")
+    return NotAnImage(path, "it is not an image" if start else "the file is empty")
 
 
 def open_image(path: files.StrPath) -> Image.Image:
@@ -93,12 +102,7 @@ def open_image(path: files.StrPath) -> Image.Image:
             image.load()
             return image
     except UnidentifiedImageError as error:
-        cause = (
-            "the file is empty"
-            if Path(path).stat().st_size == 0
-            else "it is not an image, or its header is damaged"
-        )
-        raise NotAnImage(path, cause) from error
+        raise _unidentified(path) from error
     except Image.DecompressionBombError as error:
         raise UnreadableImage(path, f"it is over the limit of {MAX_PIXELS:,} pixels") from error
     except UnreadableImage:
@@ -119,7 +123,15 @@ def lossy_format(image: Image.Image, path: files.StrPath) -> str | None:
         return "lossy WebP" if _webp_is_lossy(path) else None
     if image.format == "TIFF" and re.search("jpeg|webp", str(image.info.get("compression"))):
         return "TIFF with lossy compression"
+    if image.format == "PPM" and (most := _largest_sample(path)) != 255:
+        return f"a PGM or PPM whose levels end at {most} and are stretched on reading"
     return _LOSSY.get(image.format or "")
+
+
+def _largest_sample(path: files.StrPath) -> int:
+    with Image.open(path) as image:
+        codec, _, _, settings = image.tile[0]
+    return settings[-1] if codec != "raw" and isinstance(settings, tuple) else 255
 
 
 def _webp_is_lossy(path: files.StrPath) -> bool:

@@ -16,20 +16,22 @@ from .sources import Source
 Random = np.random.Generator
 
 
-def resized_shape(shape: Sequence[int], size: int | None) -> tuple[int, ...]:
+def _shifts(repeat: int) -> tuple[int, int]:
+    return divmod(repeat % 4, 2)
+
+
+def resized_shape(shape: Sequence[int], size: int | None, repeat: int = 0) -> tuple[int, ...]:
     """With its shorter side at most `size`: enlarging would make an unnaturally smooth cover."""
     scale = 1 if size is None else min(1, size / min(shape))
-    return tuple(round(side * scale) for side in shape)
+    return tuple(round(side * scale) - shift for side, shift in zip(shape, _shifts(repeat), strict=True))
 
 
 def resized(
     cover: Tensor, size: int | None, repeat: int = 0, kernel: int = Image.Resampling.BICUBIC
 ) -> Tensor:
     """A square comes out as `prepare` makes it. The next three `repeat`s sample it a pixel further on."""
-    height, width = resized_shape(cover.shape, size)
-    down, right = divmod(repeat % 4, 2)
-    step_y, step_x = cover.shape[0] / height, cover.shape[1] / width
-    height, width = height - down, width - right
+    (height, width), (down, right) = resized_shape(cover.shape, size, repeat), _shifts(repeat)
+    step_y, step_x = cover.shape[0] / (height + down), cover.shape[1] / (width + right)
     box = (
         right,
         down,
@@ -133,6 +135,16 @@ class Mixture:
         """None if nothing is mixed."""
         return asdict(self) if self.sizes or self.embeddings else None
 
+    def _repeats(self) -> list[tuple[int | None, int]]:
+        """Each size, with how often it has come before."""
+        if not self.sizes:
+            return [(None, 0)]
+        return [(size, self.sizes[:place].count(size)) for place, size in enumerate(self.sizes)]
+
+    def shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
+        """Those of a cover's copies."""
+        return [resized_shape(shape, *each) for each in self._repeats()]
+
     def first(self, source: Source) -> Source:
         """The source at the first size."""
         return _copy(source, source.algorithm, source.payload, self.sizes[0]) if self.sizes else source
@@ -142,12 +154,12 @@ class Mixture:
         if not self.settings():
             return [source]
         random, made = np.random.default_rng(int(print_, 16)), []
-        for place, size in enumerate(self.sizes or [None]):
+        for place, (size, repeat) in enumerate(self._repeats()):
             algorithm, payload = source.algorithm, source.payload
             if self.embeddings and random.random() < 0.5:
                 algorithm, payload = self.embeddings[int(random.integers(len(self.embeddings)))]
             key = int(random.integers(2**63)) if place and random.random() < self.vary else None
-            made.append(_copy(source, algorithm, payload, size, self.sizes[:place].count(size), key))
+            made.append(_copy(source, algorithm, payload, size, repeat, key))
         return made
 
 

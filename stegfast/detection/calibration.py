@@ -18,7 +18,7 @@ from ..progress import console
 from .evidence import Evidence, Unjudgeable
 from .exhibits import read_all
 from .tiling import Scanner
-from .verdicts import LEAST_COVERS, Limits, Sample
+from .verdicts import LEAST_COVERS, Limits, Sample, limits_of
 
 
 def calibrate(
@@ -43,16 +43,22 @@ def calibrate(
     """
     if Path(out).exists() and not overwrite:
         raise FileExistsError(f"{out} exists; choose another file, or pass --overwrite")
+    if Path(out).exists():
+        try:
+            load(out)
+        except ValueError:
+            raise FileExistsError(f"{out} is not a weights file, so it is not overwritten") from None
     if not Path(out).parent.is_dir():
         raise FileNotFoundError(f"cannot write {out}: there is no folder {Path(out).parent}")
     network = load(model).to(choose_device(device), torch.float32)
+    earlier = limits_of(network)
     for size in sizes:
         network.check_size(size, size)
     samples, left_out = _study(network, covers, sizes)
     fitted = {}
     for kind, by_path in samples.items():
         if len(by_path) >= LEAST_COVERS:
-            fitted[kind] = asdict(Limits.fit(list(by_path.values()), same_source))
+            fitted[kind] = Limits.fit(list(by_path.values()), same_source)
         else:
             left_out[f"there are too few {kind} images"] += by_path
     notes = [
@@ -65,7 +71,7 @@ def calibrate(
         )
     for note in notes:
         console.print(note)
-    network.card["calibration"] = network.card.get("calibration", {}) | fitted
+    network.card["calibration"] = {kind: asdict(limits) for kind, limits in (earlier | fitted).items()}
     network.card.pop("measured", None)  # under the old limits
     save(network, out)
     return network

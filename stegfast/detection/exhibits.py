@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,22 +34,25 @@ def sha256(path: StrPath) -> str:
 
 
 def read_all(
-    paths: StrPath | Iterable[StrPath], title: str, progress: bool, besides: StrPath | None = None
+    paths: StrPath | Iterable[StrPath],
+    title: str,
+    progress: bool,
+    skip: Callable[[Path], bool] = lambda path: False,
 ) -> Iterator[Exhibit]:
-    """Each file in `paths` or under them, in order, but for the folder `besides`."""
+    """Each file in `paths` or under them, in order, but for those to `skip`."""
     tops = [paths] if isinstance(paths, str | os.PathLike) else paths
-    skipped = None if besides is None else Path(besides).resolve()
-    found = [entry for top in map(Path, tops) for entry in _list(top, skipped)]
+    found = [
+        entry for top in map(Path, tops) for entry in _list(top) if entry[0] == top or not skip(entry[0])
+    ]
     ahead = min(READ_AHEAD, torch.get_num_threads())
     return filter(None, in_threads(lambda entry: _read(*entry), found, title, progress, ahead))
 
 
-def _list(top: Path, skipped: Path | None) -> list[tuple[Path, bool]]:
+def _list(top: Path) -> list[tuple[Path, bool]]:
     """Paths, each with whether it is hidden. A folder that cannot be listed is kept, to be reported."""
     found: list[Path] = []
     errors: list[OSError] = []
     for folder, inner, names in os.walk(top, onerror=errors.append):
-        inner[:] = [name for name in inner if Path(folder, name).resolve() != skipped]
         links = [name for name in inner if Path(folder, name).is_symlink()]
         found += [Path(folder, name) for name in names + links]
     found += [Path(error.filename) for error in errors]

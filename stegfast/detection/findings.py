@@ -1,6 +1,7 @@
 """Examines files, and gives a finding for each."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -66,7 +67,7 @@ def detect(
         if network.fixed_size:
             raise ValueError(f"{network.name} does not pool its features, so it gives no heatmaps")
         examiner.heatmaps.mkdir(parents=True, exist_ok=True)
-    return map(examiner.examine, read_all(paths, "examining", progress, besides=heatmaps))
+    return map(examiner.examine, read_all(paths, "examining", progress, skip=examiner.drew))
 
 
 @dataclass
@@ -88,10 +89,10 @@ class _Examiner:
             return replace(finding, verdict="error", reason=exhibit.error)
         try:
             evidence = Evidence(self.scanner, exhibit.planes, mapped=self.heatmaps is not None)
-            return replace(self._judged(finding, evidence), heatmap=self._draw(exhibit, evidence))
+            return self._drawn(self._judged(finding, evidence), evidence)
         except Unjudgeable as cause:
             return replace(finding, reason=str(cause))
-        except (OSError, ValueError, MemoryError, torch.OutOfMemoryError) as error:
+        except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
             return replace(finding, verdict="error", reason=str(error) or "there is too little memory")
 
     def _judged(self, finding: Finding, evidence: Evidence) -> Finding:
@@ -103,12 +104,22 @@ class _Examiner:
         verdict, why = limits.judge(evidence)
         return replace(finding, verdict=verdict, reason=why, threshold=limits.threshold)
 
-    def _draw(self, exhibit: Exhibit, evidence: Evidence) -> str | None:
+    def _drawn(self, finding: Finding, evidence: Evidence) -> Finding:
         if self.heatmaps is None:
-            return None
+            return finding
         from .heatmaps import draw  # matplotlib is slow to import
 
         # Namesakes from other folders, and other models' maps, get files of their own.
-        mark = hashlib.sha256(f"{exhibit.sha256} {self.model_sha256}".encode()).hexdigest()[:12]
-        draw(evidence, path := self.heatmaps / f"{exhibit.path.stem[:50].lstrip('.')}-{mark}.png")
-        return str(path)
+        mark = hashlib.sha256(f"{finding.sha256} {self.model_sha256}".encode()).hexdigest()[:12]
+        path = self.heatmaps / f"{Path(finding.path).stem[:50].lstrip('.')}-{mark}.png"
+        try:
+            draw(evidence, path)
+        except OSError as error:  # the verdict stands
+            return replace(finding, reason="; ".join(filter(None, (finding.reason, f"no heatmap: {error}"))))
+        return replace(finding, heatmap=str(path))
+
+    def drew(self, path: Path) -> bool:
+        """Whether this is a heatmap from an earlier call."""
+        if self.heatmaps is None or not re.search(r"-[0-9a-f]{12}\.png$", path.name):
+            return False
+        return path.parent.samefile(self.heatmaps)

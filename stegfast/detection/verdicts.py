@@ -60,9 +60,9 @@ class Limits:
         odds, responses, grainy_odds, pixels, _ = zip(*chain(*covers), strict=True)
         profiles = [np.array([p for sample in cover for p in sample.profiles], float) for cover in covers]
         centre, whitening = _fit_profiles(profiles)
-        threshold = alarm_threshold(odds)
+        threshold = alarm_threshold([max(sample.odds for sample in cover) for cover in covers])
         return cls(
-            covers=len(odds),
+            covers=len(covers),
             same_source=same_source,
             least_pixels=min(*pixels, 256 * 256) // 2,  # fewer would make the score too noisy
             cover_below=min(threshold, max(0.0, float(np.quantile(odds, 1 - DOUBTFUL)))),

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -27,8 +28,8 @@ def locate(path_or_name: files.StrPath) -> Path:
     raise FileNotFoundError(f"there is no weights file {name}; the shipped weights are {', '.join(SHIPPED)}")
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256()
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(header).encode())
     for key in sorted(tensors):
         digest.update(tensors[key].reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -52,7 +53,7 @@ def save(model: Network, path: files.StrPath) -> None:
             f"this is no longer a {model.name!r} network, so it could not be loaded: see {changed[0]}"
         )
     header = {"version": FORMAT_VERSION, "model": model.name, "options": model.options, "card": model.card}
-    header["sha256"] = _checksum(tensors)
+    header["sha256"] = _checksum(header, tensors)
     files.write(path, safetensors.torch.save(tensors, {"stegfast": json.dumps(header)}))
 
 
@@ -71,14 +72,18 @@ def load(path: files.StrPath) -> Network:
             if header["version"] != FORMAT_VERSION:
                 raise ValueError(f"its format version is {header['version']}, which needs a newer stegfast")
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        if header.get("sha256") not in (None, _checksum(tensors)):
-            raise ValueError("it is damaged: its tensors do not match their checksum")
+        if header.pop("sha256", None) not in (None, _checksum(header, tensors)):
+            raise ValueError("it is damaged: its content does not match its checksum")
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random stream alone
             model = create(header["model"], **header["options"])
         model.load_state_dict(tensors, assign=True)
         model.card = dict(header["card"])
     except safetensors.SafetensorError as error:
         raise ValueError(f"cannot load {path}: it is damaged, or not a safetensors file ({error})") from error
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except KeyError as error:
+        raise ValueError(f"cannot load {path}: it is damaged: its header lacks {error}") from error
+    except RuntimeError as error:
+        raise ValueError(f"cannot load {path}: its tensors do not fit the network that it names") from error
+    except (TypeError, ValueError) as error:
         raise ValueError(f"cannot load {path}: {error}") from error
     return model.eval()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ..data import audit, splits
 from ..data.embedding import fingerprint
-from ..data.mixture import Mixture, resized, resized_shape
+from ..data.mixture import Mixture, resized
 from ..data.sources import Source, naming, some
 from ..models import Network
 from ..progress import console, in_threads
@@ -27,8 +27,8 @@ class Corpus:
         def read(name: str) -> str:
             cover = source.cover(name)
             with naming(source.paths[name]):
-                for size in sizes or [min(cover.shape)]:
-                    self.network.check_size(*resized_shape(cover.shape, size))
+                for shape in self.mixture.shapes(cover.shape):
+                    self.network.check_size(*shape)
             print_ = fingerprint(cover)
             self._resized[print_] = fingerprint(resized(cover, sizes[0])) if sizes else print_
             return print_
