@@ -42,7 +42,7 @@ Stegos = Annotated[
 ]
 Format = Annotated[str, Option(help="png or pgm.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
-Recipe = Annotated[str, Option(help="fast, long for an hour or more, or paper for the published one.")]
+Recipe = Annotated[str, Option(help="fast; long, for an hour or more; tune, after --init; or paper.")]
 Minutes = Annotated[
     float | None, Option(help="A run's time limit. By default 30, or 100 epochs under paper.")
 ]

@@ -75,6 +75,12 @@ def test_croix_net_starts_shallow_and_blind_to_position(name):
     assert model.features[-1].conv.weight[:, :, 1, 1].diagonal().min() > 0.8
 
 
+def test_tuning_moves_the_weights_and_keeps_the_statistics(covers, tmp_path):
+    before, after = stegfast.load("wang"), quick(covers, tmp_path / "run", init="wang", recipe="tune")
+    assert all(map(torch.equal, before.buffers(), after.buffers())) and not same_weights(before, after)
+    assert after.card["init"]["minutes"] == before.card["minutes"] and "calibration" not in after.card
+
+
 def test_minutes_follow_the_clock(covers, tmp_path, monkeypatch):
     now, step = [0.0], loop.Trainer.step
 
@@ -159,6 +165,7 @@ def test_chance_gets_a_likely_cause(covers, tmp_path, capsys):
         ({"payload": None}, "both an algorithm and a payload"),
         ({"model": "ye"}, r"\.png: ye takes only 256x256"),
         ({"split": (1, 0, 1)}, r"\(1, 0, 1\)"),
+        ({"recipe": "tune"}, "--init"),
         ({"recipe": "slow"}, "'slow'"),
         ({"sizes": [40, 16]}, "at least 32x32; got 16x16"),
         ({"sizes": [32, 32]}, r"\.png: .*got 32x31"),

@@ -119,6 +119,15 @@ LONG = replace(
     rate=lambda progress, step: 0.7 * min((step + 1) / 50, 1, (1 - progress) / 0.9),
     boost=lambda progress: 4 ** max(0, 1 - progress / 0.05),
 )
+# For trained weights: they learn on gently, exactly as they will be used.
+TUNE = replace(
+    FAST,
+    name="tune",
+    stages=(Stage(0, 128, 16), Stage(0.7, 224, 8)),
+    freeze=0,
+    settle=False,
+    rate=lambda progress, step: 0.15 * min((step + 1) / 50, (1 - progress) / 0.8, 1),
+)
 WANG = Recipe(
     "wang",
     lambda model: [torch.optim.Adadelta(_trained(model), 0.4, rho=0.95, eps=1e-8)],
@@ -135,7 +144,7 @@ CROIX = Recipe(
 
 def find(name: str, model: str) -> Recipe:
     """For "paper": Croix-Net's for it and the two baselines that only its paper has, else Wang-Net's."""
-    check_choice("recipe", name, ("fast", "long", "paper", "wang", "croix"))
+    check_choice("recipe", name, ("fast", "long", "tune", "paper", "wang", "croix"))
     if name == "paper":
         name = "croix" if model.startswith(("croix", "zhu", "gbras")) else "wang"
-    return {recipe.name: recipe for recipe in (FAST, LONG, WANG, CROIX)}[name]
+    return {recipe.name: recipe for recipe in (FAST, LONG, TUNE, WANG, CROIX)}[name]

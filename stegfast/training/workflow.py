@@ -57,8 +57,8 @@ def train(
     Args:
         model: one of `models.NAMES`; by default that of `init`, or "wang".
         algorithm, payload: embed afresh each time a cover is drawn. Or give a folder of `stegos`.
-        recipe: "fast", "long", "paper" for the model's own paper's, or "wang" or "croix" for that paper's.
-        minutes, steps: the budget. By default 30 minutes for the first two, and 100 epochs for the others.
+        recipe: "fast", "long", "tune", "paper" for the model's own paper's, or "wang" or "croix" for that paper's.
+        minutes, steps: the budget. By default 30 minutes for the first three, and 100 epochs for the others.
         init: weights to start from. Covers that they have seen stay out of the test split.
         extra: more folders of covers for training only; a `Source` for one with given stegos.
         extra_only: train on `extra` alone, so that `covers` only validate and test.
@@ -79,6 +79,8 @@ def train(
         torch.manual_seed(seed)
         network = _network(model, init, trainable_filters)
         plan, run = recipes.find(recipe, network.name), Run(out)
+        if init is None and plan is recipes.TUNE:
+            raise ValueError("the recipe tune needs trained weights to start from: give --init")
         if init is None:
             plan.start(network)
         else:  # trained weights need no easy start
@@ -162,7 +164,7 @@ def _network(name: str | None, init: StrPath | None, trainable_filters: bool) ->
 
 
 def _card(corpus: Corpus, recipe: str, log: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-    return {
+    facts = {
         "stegfast": __version__,
         "data": Path(corpus.source.covers).resolve().name,
         "extra": [Path(each.covers).resolve().name for each in corpus.extras],
@@ -174,9 +176,9 @@ def _card(corpus: Corpus, recipe: str, log: Sequence[Mapping[str, float]]) -> di
         "validation": {
             k: v for k, v in min(log, key=lambda row: row["validation_loss"]).items() if k != "minutes"
         },
-        "init": {key: fact for key, fact in corpus.network.card.items() if key not in corpus.seen} or None,
-        **corpus.seen,
     }
+    earlier = {key: fact for key, fact in corpus.network.card.items() if key in (*facts, "init", "credit")}
+    return facts | {"init": earlier or None} | corpus.seen
 
 
 def _likely_cause(source: Source, plan: recipes.Recipe, trainer: Trainer) -> str:
