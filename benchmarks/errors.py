@@ -1,15 +1,19 @@
 """Prints the verdict table of docs/detection.md: `python -m benchmarks.errors MODEL FOLDER...`."""
 
 import argparse
+import io
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+from PIL import Image, ImageFilter, ImageOps
 
 import stegfast
 from stegfast.data.embedding import ALGORITHMS, embed_one
 from stegfast.data.images import list_images, read_gray
-from stegfast.data.mixture import varied
+from stegfast.data.mixture import grainier
 from stegfast.detection.evidence import Evidence, Unjudgeable
 from stegfast.detection.tiling import Scanner
 from stegfast.detection.verdicts import limits_of
@@ -17,6 +21,26 @@ from stegfast.detection.verdicts import limits_of
 from .measure import table
 
 EMBEDDINGS = [(algorithm, payload) for algorithm in ALGORITHMS for payload in (0.2, 0.4)]
+
+
+def through_pillow(edit):
+    return lambda cover: torch.from_numpy(np.array(edit(Image.fromarray(cover.numpy()))))
+
+
+def jpeg(image, quality):
+    image.save(file := io.BytesIO(), "JPEG", quality=quality)
+    return Image.open(file)
+
+
+EDITS = {
+    "contrast stretched": through_pillow(partial(ImageOps.autocontrast, cutoff=1)),
+    "sharpened": through_pillow(lambda image: image.filter(ImageFilter.UnsharpMask(1, 60, 0))),
+    **{f"once a JPEG of quality {q}": through_pillow(partial(jpeg, quality=q)) for q in (90, 95, 98, 100)},
+    **{
+        f"noise of deviation {d}": partial(grainier, deviation=d, random=np.random.default_rng(0))
+        for d in (0.3, 0.5, 1.5)
+    },
+}
 
 
 def shares(model, images):
@@ -43,36 +67,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folders", nargs="+", type=Path, help="clean images that nothing was fitted to")
-    parser.add_argument("--edited", type=Path, help="covers to measure after --vary's edits, at 256")
-    parser.add_argument("--brief", action="store_true", help="S-UNIWARD at 0.4 bpp only")
+    parser.add_argument("--brief", action="store_true", help="no edits, and S-UNIWARD at 0.4 bpp only")
     parser.add_argument("--credit", help="write this and the figures into the model's card")
     arguments = parser.parse_args()
 
-    def read(folder):
-        return [read_gray(path) for path in list_images(folder).values()]
-
-    sources = {folder.name: read(folder) for folder in arguments.folders}
-    if arguments.edited:
-        random = np.random.default_rng(0)
-        sources["edited"] = [varied(cover, 256, random) for cover in read(arguments.edited)]
     model, measured = stegfast.load(arguments.model), {}
-    for name, covers in sources.items():
-        measured[name] = {"covers": len(covers), "clean": shares(model, covers)}
+    for folder in arguments.folders:
+        covers = [read_gray(path) for path in list_images(folder).values()]
+        column = {"covers": len(covers), "clean": shares(model, covers)}
         for algorithm, payload in [("s-uniward", 0.4)] if arguments.brief else EMBEDDINGS:
-            measured[name][f"{algorithm} {payload}"] = shares(model, stegos(covers, algorithm, payload))
+            column[f"{algorithm} {payload}"] = shares(model, stegos(covers, algorithm, payload))
+        if not measured and not arguments.brief:  # the first folder
+            column |= {f"clean, {name}": shares(model, map(edit, covers)) for name, edit in EDITS.items()}
+        measured[folder.name] = column
 
-    def cell(figure):
-        return str(figure) if isinstance(figure, int) else "{stego:.0f} / {inconclusive:.0f}".format(**figure)
+    def row(line):
+        figures = {name: column[line] for name, column in measured.items() if line in column}
+        form = "{}" if line == "covers" else "{0[stego]:.0f} / {0[inconclusive]:.0f}"
+        return {"stego / inconclusive, %": line} | {name: form.format(f) for name, f in figures.items()}
 
-    lines = next(iter(measured.values()))
-    print(
-        table(
-            [
-                {"stego / inconclusive, %": line} | {n: cell(m[line]) for n, m in measured.items()}
-                for line in lines
-            ]
-        )
-    )
+    print(table([row(line) for line in next(iter(measured.values()))]))
     if arguments.credit:
         model.card |= {"credit": arguments.credit, "measured": measured}
         stegfast.save(model, arguments.model)

@@ -19,7 +19,7 @@ LEAST_COVERS = 20
 FALSE_ALARMS = 0.01
 # The shares of clean images that fall beyond each of the other limits.
 DOUBTFUL, UNFAMILIAR, UNRESPONSIVE, VERY_GRAINY = 0.1, 0.02, 0.25, 0.05
-GRAIN = 0.5  # in gray levels: the deviation of the noise that looks most like embedding
+GRAIN = 0.5  # in gray levels: a deviation typical of sensor noise, which looks like embedding
 FOLDS, RIDGE = 5, 0.01
 
 

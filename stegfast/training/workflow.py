@@ -57,7 +57,7 @@ def train(
     Args:
         model: one of `models.NAMES`; by default that of `init`, or "wang".
         algorithm, payload: embed afresh each time a cover is drawn. Or give a folder of `stegos`.
-        recipe: "fast", "long", "tune", "paper" for the model's own paper's, or "wang" or "croix" for that paper's.
+        recipe: "fast", "long" or "tune"; "wang" or "croix" for that paper's; "paper" for the model's own.
         minutes, steps: the budget. By default 30 minutes for the first three, and 100 epochs for the others.
         init: weights to start from. Covers that they have seen stay out of the test split.
         extra: more folders of covers for training only; a `Source` for one with given stegos.
