@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -104,15 +105,17 @@ def test_what_the_model_cannot_judge(tmp_path, pixels, reason):
     assert finding.verdict == "inconclusive" and reason in finding.reason
 
 
-def test_a_score_that_grain_could_explain_is_stego_only_for_a_known_source(tmp_path):
-    for i in range(20):
-        write_gray(COVER[4 * i :, 4 * i :][:176, :176], tmp_path / "clean" / f"{i}.png")
-    grainy = grainier(COVER[40:216, 40:216], verdicts.GRAIN, np.random.default_rng(1))
-    verdict = {}
-    for same_source in (False, True):
-        calibrate("default", tmp_path / "clean", out := tmp_path / f"{same_source}", same_source=same_source)
-        verdict[same_source] = examine(tmp_path, grainy, out)
-    assert "noisy source" in verdict[False].reason and verdict[True].verdict == "stego"
+def test_a_score_that_grain_could_explain_is_stego_only_for_a_known_source(covers, tmp_path):
+    grainy = grainier(COVER, 0.4, np.random.default_rng(1))
+    finding = examine(tmp_path, grainy)
+    assert finding.score > finding.threshold and "noisy source" in finding.reason
+
+    model = stegfast.load("default")
+    trusting = replace(verdicts.limits_of(model)["gray"], same_source=True)
+    assert trusting.judge(Evidence(Scanner(model), grainy[None])) == ("stego", None)
+    assert verdicts.limits_of(calibrate("default", covers, tmp_path / "model", same_source=True))[
+        "gray"
+    ].same_source
 
 
 def test_another_source_is_inconclusive_until_calibrated_on(tmp_path):

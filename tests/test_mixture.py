@@ -61,7 +61,8 @@ def test_resized_covers_keep_their_part_of_the_split(covers, tmp_path):
     assert model.card["mixture"]["sizes"] == [40, 36]
     assert len(evaluate(model, covers, **WOW).names) == len(evaluate(model, small, **WOW).names) == 8
 
-    train(small, tmp_path / "first", **options)
+    first = train(small, tmp_path / "first", **options, sizes=[40], extra=[covers])
+    assert len(evaluate(first, small, **WOW).names) == 8
     second = train(
         covers,
         tmp_path / "second",

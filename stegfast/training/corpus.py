@@ -52,7 +52,11 @@ class Corpus:
         held_out = self._with_resized(prints[name] for name in self.parts["validation"] + self.parts["test"])
         pool = [(self.source, name, prints[name]) for name in self.parts["train"] if not extra_only]
         for extra, names in zip(self.extras, self._extra_prints, strict=True):
-            pool += [(extra, name, print_) for name, print_ in names.items() if print_ not in held_out]
+            pool += [
+                (extra, name, print_)
+                for name, print_ in names.items()
+                if not self._with_resized([print_]) & held_out
+            ]
 
         self.training = [(copy, name) for each, name, p in pool for copy in self.mixture.copies(each, p)]
         self.validation = [(self.mixture.first(self.source), name) for name in self.parts["validation"]]
