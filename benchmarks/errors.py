@@ -1,7 +1,6 @@
 """Prints the verdict table of docs/detection.md: `python -m benchmarks.errors MODEL FOLDER...`."""
 
 import argparse
-import io
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from PIL import Image, ImageFilter, ImageOps
 import stegfast
 from stegfast.data.embedding import ALGORITHMS, embed_one
 from stegfast.data.images import list_images, read_gray
-from stegfast.data.mixture import grainier
+from stegfast.data.mixture import grainier, through_jpeg
 from stegfast.detection.evidence import Evidence, Unjudgeable
 from stegfast.detection.tiling import Scanner
 from stegfast.detection.verdicts import limits_of
@@ -27,15 +26,13 @@ def through_pillow(edit):
     return lambda cover: torch.from_numpy(np.array(edit(Image.fromarray(cover.numpy()))))
 
 
-def jpeg(image, quality):
-    image.save(file := io.BytesIO(), "JPEG", quality=quality)
-    return Image.open(file)
-
-
 EDITS = {
     "contrast stretched": through_pillow(partial(ImageOps.autocontrast, cutoff=1)),
     "sharpened": through_pillow(lambda image: image.filter(ImageFilter.UnsharpMask(1, 60, 0))),
-    **{f"once a JPEG of quality {q}": through_pillow(partial(jpeg, quality=q)) for q in (90, 95, 98, 100)},
+    **{
+        f"once a JPEG of quality {q}": through_pillow(partial(through_jpeg, quality=q))
+        for q in (90, 95, 98, 100)
+    },
     **{
         f"noise of deviation {d}": partial(grainier, deviation=d, random=np.random.default_rng(0))
         for d in (0.3, 0.5, 1.5)
@@ -67,7 +64,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folders", nargs="+", type=Path, help="clean images that nothing was fitted to")
-    parser.add_argument("--brief", action="store_true", help="no edits, and S-UNIWARD at 0.4 bpp only")
     parser.add_argument("--credit", help="write this and the figures into the model's card")
     arguments = parser.parse_args()
 
@@ -75,9 +71,9 @@ def main():
     for folder in arguments.folders:
         covers = [read_gray(path) for path in list_images(folder).values()]
         column = {"covers": len(covers), "clean": shares(model, covers)}
-        for algorithm, payload in [("s-uniward", 0.4)] if arguments.brief else EMBEDDINGS:
+        for algorithm, payload in EMBEDDINGS:
             column[f"{algorithm} {payload}"] = shares(model, stegos(covers, algorithm, payload))
-        if not measured and not arguments.brief:  # the first folder
+        if not measured:  # the first folder
             column |= {f"clean, {name}": shares(model, map(edit, covers)) for name, edit in EDITS.items()}
         measured[folder.name] = column
 

@@ -21,7 +21,7 @@ import torch
 import typer
 from typer import Argument, Option
 
-from . import __version__, backends, models
+from . import __version__, backends, files, models
 from .data.embedding import ALGORITHMS
 from .kernels import cpu
 from .models.storage import SHIPPED
@@ -252,8 +252,8 @@ def evaluate(
     from . import training
     from .training import metrics, plots
 
-    if roc and roc.exists() and not overwrite:
-        raise FileExistsError(f"{roc} exists; choose another file, or pass --overwrite")
+    if roc and not overwrite:
+        files.check_absent(roc)
     result = training.evaluate(
         model,
         covers,

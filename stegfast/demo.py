@@ -40,8 +40,8 @@ def example() -> tuple[Tensor, Tensor]:
 def findings(folder: Path) -> Iterator[Finding]:
     """What the shipped weights say of the `example`."""
     for name, pixels in zip(("cover", "stego"), example(), strict=True):
-        write_gray(pixels, path := folder / f"{name}.png")
-        yield from (replace(finding, path=path.name) for finding in detect(path))
+        write_gray(pixels, folder / f"{name}.png")
+    return (replace(finding, path=Path(finding.path).name) for finding in detect(folder))
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Writing files so that an interruption loses nothing."""
 
 import contextlib
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -9,12 +10,26 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 
 
+def sha256(path: StrPath) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_absent(path: StrPath) -> None:
+    if Path(path).exists():
+        raise FileExistsError(f"{path} exists; choose another file, or pass --overwrite")
+
+
+def check_parent(path: StrPath) -> None:
+    if not Path(path).parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {Path(path).parent}")
+
+
 @contextlib.contextmanager
 def atomic(path: StrPath) -> Iterator[Path]:
     """Yields a hidden path to write to, which replaces `path` if the block succeeds."""
     path = Path(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    check_parent(path)
     partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
         yield partial

@@ -63,13 +63,19 @@ def list_images(folder: files.StrPath, besides: files.StrPath | None = None) -> 
     return dict(sorted(found.items()))
 
 
-def _is_deep(image: Image.Image) -> bool:
-    """Pillow opens deep colour files as 8-bit without a word; their decoder's settings still tell."""
-    if image.mode.startswith(("I", "F")):
-        return True
+def _largest_sample(image: Image.Image) -> int:
+    """The top level that a PGM or PPM declares, if Pillow rescales it to 255. Read it before `load`."""
     for codec, _, _, settings in getattr(image, "tile", [])[:1]:
         if codec in ("ppm", "ppm_plain") and isinstance(settings, tuple):
-            return settings[-1] > 255
+            return settings[-1]
+    return 255
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Pillow opens deep colour files as 8-bit without a word; their decoder's settings still tell."""
+    if image.mode.startswith(("I", "F")) or _largest_sample(image) > 255:
+        return True
+    for codec, _, _, settings in getattr(image, "tile", [])[:1]:
         return codec == "SGI16" or re.search(r";16[BLN]", str(settings)) is not None
     return False
 
@@ -123,15 +129,11 @@ def lossy_format(image: Image.Image, path: files.StrPath) -> str | None:
         return "lossy WebP" if _webp_is_lossy(path) else None
     if image.format == "TIFF" and re.search("jpeg|webp", str(image.info.get("compression"))):
         return "TIFF with lossy compression"
-    if image.format == "PPM" and (most := _largest_sample(path)) != 255:
-        return f"a PGM or PPM whose levels end at {most} and are stretched on reading"
+    if image.format == "PPM":
+        with Image.open(path) as header:
+            if (most := _largest_sample(header)) != 255:
+                return f"a PGM or PPM whose levels end at {most} and are stretched on reading"
     return _LOSSY.get(image.format or "")
-
-
-def _largest_sample(path: files.StrPath) -> int:
-    with Image.open(path) as image:
-        codec, _, _, settings = image.tile[0]
-    return settings[-1] if codec != "raw" and isinstance(settings, tuple) else 255
 
 
 def _webp_is_lossy(path: files.StrPath) -> bool:

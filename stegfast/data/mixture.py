@@ -46,6 +46,11 @@ def grainier(cover: Tensor, deviation: float, random: Random) -> Tensor:
     return torch.from_numpy(noisy.round().clip(0, 255).astype(np.uint8))
 
 
+def through_jpeg(image: Image.Image, quality: int) -> Image.Image:
+    image.save(file := io.BytesIO(), "JPEG", quality=quality)
+    return Image.open(file)
+
+
 def _tone(image: Image.Image, random: Random) -> Image.Image:
     gamma = 2 ** random.uniform(-0.7, 0.5)
     return image.point(lambda level: round(255 * (level / 255) ** gamma))
@@ -62,8 +67,7 @@ def _grain(image: Image.Image, random: Random) -> Image.Image:
 
 
 def _compress(image: Image.Image, random: Random) -> Image.Image:
-    image.save(file := io.BytesIO(), "JPEG", quality=int(random.integers(80, 101)))
-    return Image.open(file)
+    return through_jpeg(image, int(random.integers(80, 101)))
 
 
 def _unedited(image: Image.Image, random: Random) -> Image.Image:

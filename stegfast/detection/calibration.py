@@ -11,7 +11,7 @@ from ..backends import choose_device
 from ..data.embedding import fingerprint
 from ..data.mixture import resized
 from ..data.sources import some
-from ..files import StrPath
+from ..files import StrPath, check_absent, check_parent
 from ..models import Network
 from ..models.storage import load, save
 from ..progress import console
@@ -41,15 +41,14 @@ def calibrate(
         same_source: the images to examine will come from the covers' source, so any score over
             the threshold is "stego".
     """
-    if Path(out).exists() and not overwrite:
-        raise FileExistsError(f"{out} exists; choose another file, or pass --overwrite")
-    if Path(out).exists():
+    if not overwrite:
+        check_absent(out)
+    elif Path(out).exists():
         try:
             load(out)
         except ValueError:
             raise FileExistsError(f"{out} is not a weights file, so it is not overwritten") from None
-    if not Path(out).parent.is_dir():
-        raise FileNotFoundError(f"cannot write {out}: there is no folder {Path(out).parent}")
+    check_parent(out)
     network = load(model).to(choose_device(device), torch.float32)
     earlier = limits_of(network)
     for size in sizes:

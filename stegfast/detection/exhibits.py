@@ -1,6 +1,5 @@
 """Finds and reads the files to examine. A file is known by its content, never by its name."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.images import NotAnImage, UnreadableImage, colour_planes, lossy_format, open_image
-from ..files import StrPath
+from ..files import StrPath, sha256
 from ..progress import in_threads
 
 MAX_BYTES = 2**30  # more than any image within the pixel limit takes
@@ -26,11 +25,6 @@ class Exhibit:
     planes: Tensor | None = None  # uint8 (1 or 3, H, W)
     lossy: str | None = None  # the format's name
     error: str | None = None
-
-
-def sha256(path: StrPath) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_all(

@@ -10,10 +10,10 @@ from typing import ClassVar
 import torch
 
 from ..backends import choose_device
-from ..files import StrPath
+from ..files import StrPath, sha256
 from ..models.storage import SHIPPED, load, locate
 from .evidence import Evidence, Unjudgeable
-from .exhibits import Exhibit, read_all, sha256
+from .exhibits import Exhibit, read_all
 from .tiling import Scanner
 from .verdicts import Limits, Verdict, limits_of
 

@@ -59,7 +59,8 @@ class Corpus:
             ]
 
         self.training = [(copy, name) for each, name, p in pool for copy in self.mixture.copies(each, p)]
-        self.validation = [(self.mixture.first(self.source), name) for name in self.parts["validation"]]
+        first = self.mixture.first(self.source)
+        self.validation = [(first, name) for name in self.parts["validation"]]
         now = {
             "trained_on": [print_ for *_, print_ in pool],
             "validated_on": [prints[name] for name in self.parts["validation"]],

@@ -144,7 +144,7 @@ CROIX = Recipe(
 
 def find(name: str, model: str) -> Recipe:
     """For "paper": Croix-Net's for it and the two baselines that only its paper has, else Wang-Net's."""
-    check_choice("recipe", name, ("fast", "long", "tune", "paper", "wang", "croix"))
-    if name == "paper":
-        name = "croix" if model.startswith(("croix", "zhu", "gbras")) else "wang"
-    return {recipe.name: recipe for recipe in (FAST, LONG, TUNE, WANG, CROIX)}[name]
+    paper = CROIX if model.startswith(("croix", "zhu", "gbras")) else WANG
+    named = {"fast": FAST, "long": LONG, "tune": TUNE, "paper": paper, "wang": WANG, "croix": CROIX}
+    check_choice("recipe", name, tuple(named))
+    return named[name]

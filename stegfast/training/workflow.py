@@ -1,7 +1,6 @@
 """From a folder of covers to a trained detector."""
 
 import dataclasses
-import hashlib
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ from .. import __version__, models
 from ..data.mixture import Mixture
 from ..data.pairs import Pairs
 from ..data.sources import Source
-from ..files import StrPath
+from ..files import StrPath, sha256
 from ..models import Network
 from ..models.storage import load, locate, save
 from ..progress import console
@@ -90,7 +89,7 @@ def train(
         settings = {
             "model": network.name,
             "options": network.options,
-            "init": init and hashlib.sha256(locate(init).read_bytes()).hexdigest()[:16],
+            "init": init and sha256(locate(init))[:16],
             "stegos": str(source),
             "recipe": plan.name,
             "minutes": minutes,
