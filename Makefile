@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-SOURCES := setup.py $(wildcard csrc/*)
+SOURCES := setup.py csrc/module.cpp $(wildcard csrc/*/*.h)
 
 .PHONY: demo test lint bench sanitize portable gpu gpu-sweep
 

@@ -32,7 +32,7 @@ setup(
         Pybind11Extension(
             f"stegfast.kernels._{name}",
             ["csrc/module.cpp"],
-            depends=sorted(glob("csrc/*.h")),
+            depends=sorted(glob("csrc/*/*.h")),
             cxx_std=17,
             define_macros=[("STEGFAST_MODULE", f"_{name}"), ("STEGFAST_LANES", str(lanes))],
             extra_compile_args=["-O3", "-ffp-contract=fast", "-fno-wrapv", *QUIET, *flags],

@@ -2,8 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "blocks.h"
-#include "residuals.h"
+#include "blocks/blocks.h"
+#include "front/residuals.h"
 
 namespace py = pybind11;
 

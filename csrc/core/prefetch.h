@@ -1,5 +1,5 @@
 // Memory that a worker will want soon. Matrix products fetch it a few lines at a time while they
-// compute, so that the wait for memory overlaps arithmetic. Prefetches cannot fault, so a wish may
+// compute, so that the wait for memory overlaps arithmetic. Prefetches cannot fault, so a request may
 // lie past the end of a tensor.
 #pragma once
 
@@ -9,10 +9,10 @@
 
 namespace stegfast {
 
-class Wishes {
+class PrefetchQueue {
  public:
-  static Wishes& mine() {
-    thread_local Wishes instance;
+  static PrefetchQueue& mine() {
+    thread_local PrefetchQueue instance;
     return instance;
   }
 

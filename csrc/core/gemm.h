@@ -51,13 +51,13 @@ ALWAYS_INLINE void multiply_block(const Product& p, Index row, Index column) {
 }
 
 template <bool Add, int Rows, int Vectors = kBlockVectors>
-void multiply_rows(const Product& p, Index row, Index column, Index columns, Wishes& wishes) {
+void multiply_rows(const Product& p, Index row, Index column, Index columns, PrefetchQueue& queue) {
   for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes) {
-    wishes.fetch(std::min<Index>(p.depth * kLanes / 24, 32));  // about what memory delivers meanwhile
+    queue.fetch(std::min<Index>(p.depth * kLanes / 24, 32));  // about what memory delivers meanwhile
     multiply_block<Add, Rows, Vectors>(p, row, column);
   }
   if constexpr (Vectors > 1)
-    if (column < columns) multiply_rows<Add, Rows, Vectors / 2>(p, row, column, columns, wishes);
+    if (column < columns) multiply_rows<Add, Rows, Vectors / 2>(p, row, column, columns, queue);
 }
 
 // `columns` is rounded up to whole vectors. Rows are shared evenly between blocks, because a block
@@ -65,11 +65,11 @@ void multiply_rows(const Product& p, Index row, Index column, Index columns, Wis
 template <bool Add = false>
 void multiply(const Product& p, Index rows, Index columns) {
   columns = round_up(columns, kLanes);
-  Wishes& wishes = Wishes::mine();
+  PrefetchQueue& queue = PrefetchQueue::mine();
   for (int row = 0, blocks = ceil_div(rows, kBlockRows); blocks > 0; --blocks) {
     const int height = int(rows - row + blocks - 1) / blocks;
     unroll<kBlockRows>([&](auto i) INLINED {
-      if (height == i + 1) multiply_rows<Add, i + 1>(p, row, 0, columns, wishes);
+      if (height == i + 1) multiply_rows<Add, i + 1>(p, row, 0, columns, queue);
     });
     row += height;
   }
@@ -80,10 +80,10 @@ void multiply(const Product& p, Index rows, Index columns) {
 inline void add_inner_products(const float* a, Index a_rows, const float* b, Index b_rows, Index pitch,
                                Index length, float* sums) {
   constexpr int kA = kBlockRows * kBlockVectors > 12 ? 5 : 2, kB = 5;
-  Wishes& wishes = Wishes::mine();
+  PrefetchQueue& queue = PrefetchQueue::mine();
   for (Index i = 0; i < a_rows; i += kA) {
     for (Index j = 0; j < b_rows; j += kB) {
-      wishes.fetch(16);
+      queue.fetch(16);
       const float *left[kA], *right[kB];  // a block past the last row repeats it
       unroll<kA>([&](auto m) INLINED { left[m] = a + std::min(i + m, a_rows - 1) * pitch; });
       unroll<kB>([&](auto n) INLINED { right[n] = b + std::min(j + n, b_rows - 1) * pitch; });

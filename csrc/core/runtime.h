@@ -128,7 +128,7 @@ void in_parallel(Index workers, Work work) {
   auto run = [&](Index begin, Index end) {
     for (Index worker = begin; worker < end; ++worker) {
       try {
-        Wishes::mine().clear();
+        PrefetchQueue::mine().clear();
         work(Share{worker, workers});
       } catch (...) {
         faults[worker] = std::current_exception();

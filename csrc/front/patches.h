@@ -3,7 +3,7 @@
 // arithmetic, and no borders, strides or element types.
 #pragma once
 
-#include "convert.h"
+#include "../core/convert.h"
 
 namespace stegfast {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fixed_filters.h"
-#include "gemm.h"
+#include "../core/gemm.h"
 
 namespace stegfast {
 

@@ -3,7 +3,7 @@
 // `pitch` floats: its channels, then finite filler up to a whole vector.
 #pragma once
 
-#include "bank.h"
+#include "../front/bank.h"
 
 namespace stegfast {
 
@@ -98,9 +98,9 @@ inline Buffer per_channel(const Tensor& values, Index channels, float absent = 0
 }
 
 // Asks for the row of a channels-last tensor that comes one band of Winograd tiles after this one.
-inline void wish_for_row(const float* row, const Tensor& t, Index pixels) {
+inline void prefetch_row(const float* row, const Tensor& t, Index pixels) {
   const Index ahead = std::max<Index>(4, 384 / pixels);
-  Wishes::mine().add(row, ahead * t.stride[2] * sizeof *row, pixels * t.size[1] * sizeof *row);
+  PrefetchQueue::mine().add(row, ahead * t.stride[2] * sizeof *row, pixels * t.size[1] * sizeof *row);
 }
 
 // The rows of a float32 tensor with any strides.
@@ -117,7 +117,7 @@ class TensorRows final : public Stage {
     float* to = slot(y, inside.left);
     const Index channels = shape.channels, count = inside.width(), step = pitch;
     const Index next_channel = x_.stride[1], next_pixel = x_.stride[3];
-    if (next_channel == 1) wish_for_row(from, x_, count);
+    if (next_channel == 1) prefetch_row(from, x_, count);
     Index done = 0;
     if (next_channel == 1 && next_pixel == channels && channels == step) {
       read_run<Float32>(from, 1, count * step, to);
@@ -181,7 +181,7 @@ class RowWriter {
       row = to;
     }
     float* to = out_.at(window.image, 0, y, window.left);
-    if (!streaming_) wish_for_row(to, out_, count);
+    if (!streaming_) prefetch_row(to, out_, count);
     write_run<Float32>(to, count * channels, streaming_, [=](Index i) { return load(row + i); });
   }
 

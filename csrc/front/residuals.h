@@ -59,7 +59,7 @@ class GradientReader {
 
   void open(const Chunk& chunk) {
     chunk_ = chunk;
-    wish();
+    prefetch();
     if (!channels_last_) return;
     with_float_type(grad_.type, [&](auto type) {
       using T = decltype(type);
@@ -75,7 +75,7 @@ class GradientReader {
 
   const float* operator()(Index k) const {
     if (channels_last_) return rows_ + k * kPitch;
-    Wishes::mine().fetch(kChunk);  // a channel further on, if no matrix product has fetched them all
+    PrefetchQueue::mine().fetch(kChunk);  // a channel further on, if no matrix product has fetched them all
     if (in_place_ && chunk_.count % kLanes == 0) return at<Float32>(k, 0, chunk_.begin);
     with_float_type(grad_.type, [&](auto type) {
       using T = decltype(type);
@@ -89,16 +89,16 @@ class GradientReader {
  private:
   // A hundred short streams are more than the hardware prefetcher follows. Channels last is read at
   // once, so it asks for the next chunk.
-  void wish() const {
-    Wishes& wishes = Wishes::mine();
-    wishes.clear();
+  void prefetch() const {
+    PrefetchQueue& queue = PrefetchQueue::mine();
+    queue.clear();
     with_float_type(grad_.type, [&](auto type) {
       using T = decltype(type);
       const Index width = grad_.size[3], bytes = chunk_.count * sizeof(typename T::Scalar);
       const auto first = [&](Index k) { return at<T>(k, chunk_.begin / width, chunk_.begin % width); };
-      if (channels_last_) return wishes.add(first(0), bytes * channels_, bytes * channels_);
-      for (Index k = 0; k < channels_ && grad_.stride[3] == 1; ++k) wishes.add(first(k), 0, bytes);
-      for (int k = 0; k < 3; ++k) wishes.fetch(kChunk);
+      if (channels_last_) return queue.add(first(0), bytes * channels_, bytes * channels_);
+      for (Index k = 0; k < channels_ && grad_.stride[3] == 1; ++k) queue.add(first(k), 0, bytes);
+      for (int k = 0; k < 3; ++k) queue.fetch(kChunk);
     });
   }
 
