@@ -60,17 +60,27 @@ def resolve(x: Tensor, dtype: torch.dtype) -> str:
     forced = choice.name
     if forced == "reference" or _exporting_plain_torch():
         return "reference"
-    name = _following(x) if forced == "auto" else forced
-    obstacle = _obstacle(name, x, dtype)
-    if obstacle is None:
+    name = following(forced, x)
+    cause = _obstacle(name, x, dtype)
+    if cause is None:
         return name
     if forced == "auto":
         return "reference"
-    raise RuntimeError(f"the {name!r} back end cannot run this call: {obstacle}")
+    raise RuntimeError(f"the {name!r} back end cannot run this call: {cause}")
 
 
-def _following(x: Tensor) -> str:
-    return "triton" if x.is_cuda else "cpu"
+def obstacle(x: Tensor, dtype: torch.dtype) -> str | None:
+    """Why `resolve` gives the reference, if it does."""
+    if resolve(x, dtype) != "reference":
+        return None
+    return (
+        _obstacle(following(choice.name, x), x, dtype) if choice.name == "auto" else "the reference is forced"
+    )
+
+
+def following(name: str, x: Tensor) -> str:
+    """The back end of that name, or under "auto" the one for the device of `x`."""
+    return name if name != "auto" else "triton" if x.is_cuda else "cpu"
 
 
 def _exporting_plain_torch() -> bool:
@@ -79,7 +89,7 @@ def _exporting_plain_torch() -> bool:
 
 def kernels(name: str, x: Tensor) -> ModuleType:
     """The launchers, from inside an op. `name` is "auto" in a graph that may have changed device."""
-    if (_following(x) if name == "auto" else name) == "triton":
+    if following(name, x) == "triton":
         return importlib.import_module("stegfast.kernels.triton")
     if cpu.instruction_set is None:
         raise RuntimeError("this graph holds stegfast's ops, and its C++ extension is missing")

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from . import spec
-from .ops import blocks as block_ops
+from .ops.banks import filter_given
+from .ops.programs import run
 from .ops.residuals import residuals
-from .spec import Bank, Block, Pointwise
+from .spec import Block, Pointwise
 
 __all__ = [
     "Block",
     "Pointwise",
     "conv_block",
-    "conv_blocks",
     "filter_bank",
     "joint_residuals",
     "srm_residuals",
@@ -89,7 +89,7 @@ def filter_bank(
     torch.Size([8, 12, 12])
     """
     bank = spec.dense_bank(weight, bias, activation, threshold, padding, margins)
-    return spec.apply_bank(residuals, x, bank, weight, bias, out_dtype, memory_format, per_plane=False)
+    return spec.apply_bank(filter_given, x, bank, weight, bias, out_dtype, memory_format, per_plane=False)
 
 
 def conv_block(x: Tensor, block: Block) -> Tensor:
@@ -99,37 +99,5 @@ def conv_block(x: Tensor, block: Block) -> Tensor:
     >>> conv_block(torch.zeros(2, 4, 16, 16), block).shape
     torch.Size([2, 8, 8, 8])
     """
-    return conv_blocks(x, [block])
-
-
-def conv_blocks(x: Tensor, blocks: Sequence[Block], front: Bank | None = None) -> Tensor:
-    """One or more blocks in a row, fused with each other and with an optional fixed front end."""
-    spec.check_rank(x)
-    batch = x if x.dim() == 4 else x[None]
-    if front is not None:
-        spec.check_images(batch, front)
-    elif not x.is_floating_point():
-        raise TypeError(f"a block takes floating-point features; got {x.dtype}")
-    shape: Sequence[int] = batch.shape if front is None else front.output_shape(batch)
-    for block in blocks:
-        shape = _check_block(block, shape, x, takes_x=front is None and block is blocks[0])
-    out = block_ops.conv_blocks(batch, blocks, front)
-    return out if x.dim() == 4 else out[0]
-
-
-def _check_block(block: Block, shape: Sequence[int], x: Tensor, takes_x: bool) -> Sequence[int]:
-    """Returns the shape of the block's output."""
-    images, channels, height, width = shape
-    least = 2 if block.pointwise.pool else 1
-    if height < least or width < least:
-        raise ValueError(f"the input is too small for its pooling; got shape {tuple(x.shape)}")
-    if block.batch_statistics and images * height * width == 1:
-        raise ValueError(f"batch statistics need more than one value a channel; got shape {tuple(x.shape)}")
-    if block.weight is not None and block.weight.shape[1] != channels:
-        raise ValueError(f"the block takes {block.weight.shape[1]} channels; got {channels}")
-    for tensor in block.tensors()[:1]:
-        if tensor.device != x.device:
-            raise RuntimeError(f"the input is on {x.device}, but the block is on {tensor.device}")
-        if takes_x and tensor.dtype != x.dtype and block.weight is not None and not spec.autocast_dtype(x):
-            raise TypeError(f"the input is {x.dtype}, but the block is {tensor.dtype}")
-    return spec.Link(block.pointwise, weight=block.weight).output_shape(shape)
+    tape = spec.Tape(x)
+    return tape.play(run, tape.block(tape.start, block))

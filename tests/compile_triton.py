@@ -16,6 +16,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from stegfast import spec
+from stegfast.kernels import Parameters
 from stegfast.kernels import triton as kernels
 
 TARGETS = {
@@ -38,12 +39,14 @@ def calls(images=2, side=64):
     def features(channels, dtype=torch.float32, layout=torch.channels_last, side=side):
         return torch.empty(images, channels, side, side, dtype=dtype, memory_format=layout)
 
-    def link(channels, *settings, keep=None):
-        return spec.Link(spec.Pointwise(*settings), *torch.ones(4, channels), keep)
+    def norm(channels, **others):
+        mean, variance, norm_weight, norm_bias = torch.ones(4, channels)
+        return Parameters(None, mean, variance, norm_weight, norm_bias)._replace(**others)
 
-    wang, croix = (
-        link(32, 0.0, 3.0, False, True),
-        link(60, -0.1, torch.inf, True, keep=torch.ones(images, 60)),
+    wang = norm(32), spec.Pointwise(slope=0.0, threshold=3.0, pool=True)
+    croix = (
+        norm(60, bias=torch.ones(60), keep=torch.ones(images, 60)),
+        spec.Pointwise(-0.1, activation_first=True),
     )
     planar = features(104, layout=torch.contiguous_format)
     forward, backward = kernels.residuals, kernels.residuals_backward
@@ -58,15 +61,13 @@ def calls(images=2, side=64):
         "trainable*": lambda: forward(x, joint, weight, None, torch.float32, False),
         "trainable backward": lambda: backward(features(104), x.float(), joint, weight, None, True, True),
         "rgb*": lambda: forward(features(3), forgery, rgb, None, torch.float32, False),
-        "moments": lambda: kernels.moments(features(32, HALF), None, wang.pointwise),
-        "wang*": lambda: kernels.pointwise(features(32, HALF), None, wang),
+        "moments": lambda: kernels.moments(features(32, HALF), None, wang[1]),
+        "wang*": lambda: kernels.pointwise(features(32, HALF), *wang),
         "wang backward": lambda: kernels.pointwise_backward(
-            features(32, HALF, side=side // 2), features(32, HALF), None, wang, True
+            features(32, HALF, side=side // 2), features(32, HALF), *wang, True
         ),
-        "croix*": lambda: kernels.pointwise(features(60), torch.ones(60), croix),
-        "croix backward": lambda: kernels.pointwise_backward(
-            features(60), features(60), torch.ones(60), croix, True
-        ),
+        "croix*": lambda: kernels.pointwise(features(60), *croix),
+        "croix backward": lambda: kernels.pointwise_backward(features(60), features(60), *croix, True),
     }
 
 

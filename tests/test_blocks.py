@@ -11,7 +11,7 @@ from torch import nn
 import stegfast
 from stegfast import ConvBlock, ConvStack
 
-from .common import BLOCK, pixels, relative
+from .common import BLOCK, kernels_run, misfits, pixels, relative, step
 
 WANG = {"threshold": 3.0}
 CROIX = {"negative_slope": -0.1, "activation_first": True}
@@ -22,7 +22,7 @@ KINDS = {
     "activation first, pooled": CROIX | {"pool": True},
     "separable": CROIX | {"separable": True},
     "no norm": {"norm": False, "negative_slope": 0.2},
-    "7x7, which torch serves": {"kernel_size": 7},
+    "7x7": {"kernel_size": 7},
 }
 
 
@@ -45,32 +45,22 @@ def ordinary(block):
     return nn.Sequential(*(part for part in parts if part is not None))
 
 
-def compare(backend, module, x, x_grad=True):
-    exact = copy.deepcopy(module).double()
-    layers = exact if isinstance(exact, ConvStack) else [exact]
-    oracle = nn.Sequential(*(ordinary(m) if isinstance(m, ConvBlock) else m for m in layers))
-    x64 = x.double().requires_grad_()
-    x = x.to(backend.device).detach().requires_grad_(x_grad)
-    torch.manual_seed(1)  # for dropout
-    found = module.to(backend.device)(x)
-    torch.manual_seed(1)
-    with stegfast.backend("reference"):
-        expected = oracle(x64)
-    assert relative(found, expected) < BLOCK
-    for ours, theirs in zip(module.buffers(), exact.buffers(), strict=True):
-        assert torch.equal(ours.cpu(), theirs) or relative(ours, theirs) < BLOCK
-    if not found.requires_grad:
-        return
+def oracle(module, dtype):
+    """A copy that is made of torch's own modules, under the same names."""
+    twin = copy.deepcopy(module).to("cpu", dtype)
+    layers = twin if isinstance(twin, ConvStack) else [twin]
+    twin.forward = nn.Sequential(*(ordinary(m) if isinstance(m, ConvBlock) else m for m in layers)).forward
+    return twin
 
-    grad = torch.randn(found.shape)
-    found.backward(grad.to(backend.device))
-    expected.backward(grad.double())
-    assert not x_grad or relative(x.grad, x64.grad) < BLOCK
-    pairs = list(zip(module.parameters(), exact.parameters(), strict=True))
-    assert all((ours.grad is None) == (theirs.grad is None) for ours, theirs in pairs)
-    # Against the largest: a bias before a BatchNorm has a gradient of zero.
-    pairs = [(ours.grad.cpu(), theirs.grad) for ours, theirs in pairs if ours.requires_grad]
-    assert all((ours - theirs).norm() < BLOCK * max(t.norm() for _, t in pairs) for ours, theirs in pairs)
+
+def compare(backend, module, x, x_grad=True):
+    with stegfast.backend("reference"):
+        plain, exact = (
+            step(oracle(module, t), x.to(t).requires_grad_(x_grad)) for t in (torch.float, torch.double)
+        )
+    with kernels_run() as calls:
+        found = step(module.to(backend.device), x.to(backend.device).requires_grad_(x_grad))
+    assert calls and not misfits(found, plain, exact)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -176,6 +166,65 @@ def test_hooks_see_the_parts():
     for part in (stack[0], stack[1], stack[2].conv):
         part.register_forward_hook(lambda module, inputs, out: seen.append(out.shape[1]))
     assert relative(stack(x), expected) < BLOCK and seen == [30, 4, 5]
+
+
+@pytest.mark.parametrize("how", ["global hook", "forward"])
+def test_a_global_hook_or_a_replaced_forward_is_called(how, request):
+    stack, seen = ConvStack(stegfast.SRMResiduals(), ConvBlock(30, 4), ConvBlock(4, 5), nn.Tanh()).eval(), []
+    parts, x = [stack[0], stack[1], stack[2].conv, stack[2].norm, stack[3]], pixels(1, 1, 8, 8)
+    expected = stack(x)
+    if how == "global hook":
+        hook = nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module))
+        request.addfinalizer(hook.remove)
+    for part in parts if how == "forward" else ():
+        part.forward = lambda x, part=part: (seen.append(part), type(part).forward(part, x))[1]
+    assert relative(stack(x), expected) < BLOCK and all(part in seen for part in parts)
+
+
+def test_a_training_pass_leaves_an_earlier_eval_passes_gradient_alone(backend):
+    block, x = randomized(ConvBlock(5, 4)).to(backend.device), torch.randn(2, 5, 6, 7, device=backend.device)
+    expected = torch.autograd.grad(block.eval()(x).sum(), block.parameters())
+    out = block(x)
+    block.train()(x + 1)
+    assert all(map(torch.equal, torch.autograd.grad(out.sum(), block.parameters()), expected))
+
+
+@pytest.mark.parametrize("options", [{}, {"norm": False}, {"norm": False, "negative_slope": 1.0}])
+def test_the_output_may_be_overwritten(instruction_set, options):
+    block, x = ConvBlock(5, 4, **options), torch.randn(2, 5, 6, 7)
+    grads = [
+        torch.autograd.grad(double(block(x), 2).sum(), block.conv.weight)[0]
+        for double in (torch.mul, torch.Tensor.mul_)
+    ]
+    assert torch.equal(*grads)
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "size"), [(150, 130, 3), (129, 135, 5)])
+@pytest.mark.parametrize("shape", [(3, 5, 7), (1, 49, 45)])
+def test_wide_blocks(instruction_set, inputs, outputs, size, shape):
+    block = randomized(ConvBlock(inputs, outputs, size, negative_slope=1.0, activation_first=True))
+    compare(instruction_set, block.eval(), torch.randn(shape[0], inputs, *shape[1:]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_block_runs_the_kernels(instruction_set, dtype):
+    block, x = randomized(ConvBlock(6, 9, pool=True)).to(dtype), torch.randn(2, 6, 8, 9).to(dtype)
+    expected = oracle(block, torch.double)(x.double())
+    with kernels_run() as calls:
+        found = block(x)
+    assert calls and found.dtype == dtype and relative(found, expected) < torch.finfo(dtype).eps
+
+
+def test_a_stack_of_torchs_own_layers_keeps_their_layout_and_their_writes():
+    stack, x = ConvStack(nn.ReLU(inplace=True), nn.Conv2d(5, 4, 3), nn.ELU()), torch.randn(2, 5, 6, 7)
+    with kernels_run() as calls:
+        assert stack(x).is_contiguous() and x.min() == 0
+    assert calls
+
+
+def test_pool_is_not_a_size():
+    with pytest.raises(ValueError, match="got 3"):
+        ConvBlock(3, 4, pool=3)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The front end's kernels against the float64 reference, on every back end."""
 
-import math
-
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +7,7 @@ from hypothesis import strategies as st
 
 from stegfast import filters, functional, reference
 
-from .common import BLOCK, BOUND, assert_within, photographs, pixels, relative
+from .common import BLOCK, BOUND, assert_within, kernels_run, photographs, pixels, relative
 
 LAST = torch.channels_last
 SELECTIONS = [(s, d, m) for s in (True, False) for d in (True, False) for m in (True, False) if s or d or m]
@@ -166,14 +164,43 @@ def test_trainable_residuals(backend, srm, dct, minmax):
 )
 def test_filter_banks(backend, weight, size, margins, padding, activation, layouts, bias):
     size = [5 + side % 6 for side in size] if backend.interpreted else size
-    tensors = {"weight": torch.randn(weight) / (100 * math.prod(weight[1:]) ** 0.5)} | (
-        {"bias": torch.randn(weight[0])} if bias else {}
-    )
+    tensors = {"weight": torch.randn(weight) / 50} | ({"bias": torch.randn(weight[0])} if bias else {})
     options = {"margins": margins, "padding": padding, "activation": activation, "memory_format": layouts[0]}
     x = pixels(2, weight[1], *size).float()
     compare(
         backend, x, "filter_bank", tensors, lambda grad: grad.contiguous(memory_format=layouts[1]), **options
     )
+
+
+@pytest.mark.parametrize("padding", ["zeros", "reflect", "valid"])
+@pytest.mark.parametrize(("size", "activation"), [(3, None), (5, "tlu"), (2, "tanh")])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, LAST])
+def test_a_bank_on_many_channels_takes_the_blocks_kernels(instruction_set, size, activation, padding, layout):
+    tensors = {"weight": torch.randn(21, 9, size, size) / 500, "bias": torch.randn(21)}
+    options = {"padding": padding, "activation": activation, "memory_format": layout}
+    with kernels_run() as calls:
+        compare(instruction_set, pixels(2, 9, 11, 19).float(), "filter_bank", tensors, **options)
+    assert calls.keys() == {"sweep", "sweep_backward"}
+
+
+def test_a_saturated_tanh_keeps_its_small_gradient(backend):
+    x = torch.linspace(-20, 20, 81).view(1, 1, 9, 9).to(backend.device).requires_grad_()
+    functional.filter_bank(x, x.new_ones(1, 1, 1, 1), activation="tanh", threshold=1.0).sum().backward()
+    torch.testing.assert_close(x.grad.double(), x.detach().double().cosh() ** -2, rtol=1e-5, atol=0)
+
+
+def test_a_lazily_negated_view_is_read_with_its_sign(backend):
+    def negated(tensor):
+        return torch.complex(tensor, -tensor).conj().imag
+
+    x, weight = pixels(1, 1, 7, 8).float().to(backend.device), filters.srm().to(backend.device)
+    assert negated(x).is_neg() and torch.equal(negated(x), x)
+    expected = functional.filter_bank(x, weight.requires_grad_())
+    assert torch.equal(functional.filter_bank(negated(x), negated(weight.detach())), expected)
+    grads = [
+        torch.autograd.grad(expected, weight, g, True)[0] for g in (expected, negated(expected.detach()))
+    ]
+    assert torch.equal(*grads)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -1,8 +1,11 @@
 """The filter layers' options, errors and state, and the choice of back end."""
 
+import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from torch import nn
 
 import stegfast
 from stegfast import FilterBank, JointResiduals, SRMResiduals, backends, filters
+from stegfast.kernels import cpu
 
 from .common import BLOCK, assert_within, pixels, relative
 
@@ -123,8 +127,32 @@ def test_the_backward_pass_keeps_the_forward_pass_back_end(monkeypatch):
     assert relative(torch.autograd.grad(out.square().sum(), x)[0], expected) < BLOCK
 
 
-def run_python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+def run_python(code, cwd=None, **variables):
+    options = {"capture_output": True, "text": True, "check": True, "cwd": cwd, "env": os.environ | variables}
+    return subprocess.run([sys.executable, "-c", code], **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "warned"), [(" Baseline", False), ("sse9", True)])
+def test_a_misspelt_instruction_set_stops_nothing(name, warned):
+    done = run_python("from stegfast.kernels import cpu; print(cpu.instruction_set)", STEGFAST_ISA=name)
+    assert (
+        done.stdout.strip() == cpu.instruction_sets[0 if warned else -1]
+        and ("'sse9'" in done.stderr) == warned
+    )
+
+
+@pytest.mark.slow
+def test_the_package_builds_without_a_compiler(tmp_path):
+    for name in ("setup.py", "pyproject.toml", "README.md", "csrc", "stegfast"):
+        source = Path(__file__).parent.parent / name
+        (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / name)
+    for built in tmp_path.rglob("*.so"):
+        built.unlink()
+    build = "from setuptools import build_meta; print(build_meta.build_wheel('out'))"
+    done = run_python(build, tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
+    assert "neither GCC nor Clang" in done.stderr + done.stdout
+    assert (tmp_path / "out" / done.stdout.split()[-1]).exists() and not list(tmp_path.rglob("*.so"))
 
 
 @pytest.mark.slow

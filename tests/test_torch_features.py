@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import stegfast
 from stegfast import ConvBlock, ConvStack, FilterBank, JointResiduals, SRMResiduals, filters, models
 
-from .common import BLOCK, NETWORK_GRADIENT, photographs, relative, settled
+from .common import BLOCK, photographs, relative, settled
 from .test_models import without_dropout
 
 LAYERS = {
@@ -61,7 +61,10 @@ def test_opcheck_on_every_op_as_the_layers_call_it(backend):
     if backend.name not in ("triton", "baseline"):
         pytest.skip("the registration is the same for every instruction set")
     stacks = [
-        ConvStack(SRMResiduals(trainable=True), ConvBlock(30, 4, pool=True, activation_first=True)),
+        ConvStack(
+            SRMResiduals(padding="reflect", trainable=True),
+            ConvBlock(30, 4, pool=True, activation_first=True),
+        ),
         ConvStack(SRMResiduals(), ConvBlock(30, 4, separable=True)),
     ]
     x = photographs(2, 6, 5).float().to(backend.device)
@@ -70,9 +73,15 @@ def test_opcheck_on_every_op_as_the_layers_call_it(backend):
             stack.to(backend.device)(x).sum().backward()
         with torch.no_grad():
             stack.eval()(x)
-    assert len({op for op, _ in recorder.calls}) == 5
+    names = {op.name().removeprefix("stegfast::") for op, _ in recorder.calls}
+    blocks = (
+        {"moments", "epilogue", "epilogue_backward"}
+        if backend.name == "triton"
+        else {"sweep", "sweep_backward"}
+    )
+    assert names == {"residuals", "residuals_backward", *blocks}
     for op, arguments in recorder.calls:
-        differentiable = op.name().endswith(("residuals", "link", "pointwise"))
+        differentiable = op.name().endswith(("residuals", "sweep", "epilogue"))
         leaves = torch.utils._pytree.tree_map_only(
             torch.Tensor,
             lambda t, on=differentiable: t.detach().requires_grad_(on and t.requires_grad),
@@ -87,7 +96,7 @@ def test_one_dynamic_graph_trains(name):
     module, images = build(name)
     compiled = torch.compile(module.train(), backend="aot_eager", fullgraph=True, dynamic=name != "ye")
     for x in [images] if name == "ye" else [photographs(3, 67, 70).float(), photographs(4, 83, 75).float()]:
-        assert relative(gradient(module, compiled, x), gradient(module, module, x)) < NETWORK_GRADIENT
+        assert relative(gradient(module, compiled, x), gradient(module, module, x)) < BLOCK
 
 
 @pytest.mark.slow
@@ -98,8 +107,7 @@ def test_inductor(name):
     with torch.no_grad():
         assert relative(compiled(images), module(images)) < BLOCK
     assert (
-        relative(gradient(twin.train(), compiled, images), gradient(module.train(), module, images))
-        < NETWORK_GRADIENT
+        relative(gradient(twin.train(), compiled, images), gradient(module.train(), module, images)) < BLOCK
     )
     assert all(relative(*pair) < BLOCK for pair in zip(twin.buffers(), module.buffers(), strict=True))
 

@@ -1,5 +1,9 @@
-// What lies between two convolutions: BatchNorm, the activation, pooling and dropout, with the
-// batch statistics and all their gradients.
+// Everything that works a pixel at a time, in either direction: BatchNorm and its statistics,
+// activations, sums and dropout.
+//
+// Any run of these is a Formula: a list of instructions for one accumulator. The accumulator is a
+// block of vectors that stays in registers, so choosing each instruction costs next to nothing, and
+// a whole formula reads its operands once and writes once.
 #pragma once
 
 #include <cmath>
@@ -8,268 +12,211 @@
 
 namespace stegfast {
 
-// clamp(leaky_relu(x, slope), -threshold, threshold), before or after the normalisation.
-struct Rectifier {
-  float slope = 1, threshold = INFINITY;
-  bool first = false;
-
-  ALWAYS_INLINE Vec leak(Vec x) const { return x > 0.f ? x : x * slope; }
-  ALWAYS_INLINE Vec operator()(Vec x) const { return clamp(leak(x), splat(threshold)); }
-  ALWAYS_INLINE Vec backward(Vec x, Vec grad) const {
-    return magnitude(leak(x)) <= threshold ? (x > 0.f ? grad : grad * slope) : Vec{};
-  }
+// A per-channel `(x - mean) * scale + bias`, as `x * scale + shift`.
+struct Affine {
+  Buffer mean, scale, shift;
 };
 
-template <class F>
-ALWAYS_INLINE void with_flag(bool flag, F f) {
-  flag ? f(std::true_type()) : f(std::false_type());
+// What a pool divides by if it leaves the padding out, as a factor for each row and each column.
+struct EdgeFactors {
+  std::vector<float> rows, columns;
+};
+
+// `v` is the accumulator and `u` the operand. In the last three, v is a gradient.
+enum class Code {
+  clear,              // v = 0
+  load,               // v = u
+  add,                // v += u
+  save,               // saved[place] = v
+  affine,             // v = v * scale + shift
+  activate,           // v = f(v)
+  scale,              // by a factor and a mask
+  rescale_edges,      // by a factor for each pixel
+  measure,            // sums v and v^2
+  sum,                // sums v
+  activate_backward,  // u is the activation's input, or its output if that tells the derivative
+  affine_backward,    // sums v and v (u - mean), and scales v
+  measure_backward,   // adds the affine map of u through which the statistics' gradient comes
+};
+
+struct Instruction {
+  Code code;
+  Reader rows{};    // the operand, or else
+  int place = 0;    // a saved block
+  Activation activation{};
+  const Affine* affine = nullptr;
+  float factor = 1;
+  const Tensor* mask = nullptr;
+  const EdgeFactors* edges = nullptr;
+  double* totals = nullptr;  // (2, channels), which the sums are added to
+};
+
+using Formula = std::vector<Instruction>;
+
+inline bool has_sums(const Formula& formula) {
+  return std::any_of(formula.begin(), formula.end(), [](const Instruction& i) { return i.totals; });
 }
 
-// Mirrors stegfast.spec.Pointwise, with its tensors. `keep` is dropout's (N, C) multiplier.
-struct PointwiseSpec {
-  Rectifier rectifier;
-  double eps;
-  bool pool;
-  Tensor mean, variance, weight, bias, keep;
-};
+template <int N, class F>
+ALWAYS_INLINE void each(Vec (&v)[N], F f) {
+  unroll<N>([&](auto i) INLINED { v[i] = f(v[i], i); });
+}
 
-// Two sums for each channel: float along a row, double across rows.
-class ChannelSums {
- public:
-  ChannelSums(double* totals, const Shape& shape)
-      : totals_(totals), channels_(shape.channels), pitch_(shape.pitch()), row_(Buffer::zeros(2 * pitch_)) {}
-
-  ALWAYS_INLINE void add(Index c, Vec first, Vec second) {
-    store(row_ + c, load(row_ + c) + first);
-    store(row_ + pitch_ + c, load(row_ + pitch_ + c) + second);
+// All of these pass a NaN on.
+template <int N>
+ALWAYS_INLINE void activate(const Activation& a, Vec (&v)[N]) {
+  const Vec slope = splat(a.slope), low = splat(a.low), high = splat(a.high);
+  switch (a.kind) {
+    case Activation::leaky: return each(v, [&](Vec x, int) INLINED { return x > 0.f ? x : x * slope; });
+    case Activation::abs: return each(v, [&](Vec x, int) INLINED { return magnitude(x); });
+    case Activation::clamp:
+    case Activation::hardtanh: return each(v, [&](Vec x, int) INLINED { return lesser(high, greater(low, x)); });
+    case Activation::tanh: return each(v, [&](Vec x, int) INLINED { return tanh(x); });
+    case Activation::elu: return each(v, [&](Vec x, int) INLINED { return x < 0.f ? slope * exp_negative(x, 1) : x; });
   }
+}
 
-  // If the row's sums were of (u - pivot) and its square over `count` pixels, adds those of u and u^2.
-  void end_row(const float* pivot = nullptr, Index count = 0) {
-    for (Index c = 0; c < channels_; ++c) {
-      const double first = row_[c], second = row_[pitch_ + c], p = pivot ? pivot[c] : 0;
-      totals_[c] += first + count * p;
-      totals_[channels_ + c] += pivot ? second + p * (2 * first + count * p) : second;
-    }
-    row_.clear();
+// At a kink, each does as torch's function of that name.
+template <int N, class Operand>
+ALWAYS_INLINE void activate_backward(const Activation& a, Vec (&v)[N], Operand u) {
+  const Vec slope = splat(a.slope), low = splat(a.low), high = splat(a.high), zero = {};
+  switch (a.kind) {
+    case Activation::leaky: return each(v, [&](Vec g, int i) INLINED { return u(i) > 0.f ? g : g * slope; });
+    case Activation::abs: return each(v, [&](Vec g, int i) INLINED { return u(i) > 0.f ? g : u(i) < 0.f ? -g : zero; });
+    case Activation::clamp: return each(v, [&](Vec g, int i) INLINED { return u(i) >= low ? (u(i) <= high ? g : zero) : zero; });
+    case Activation::hardtanh: return each(v, [&](Vec g, int i) INLINED { return u(i) <= low ? zero : u(i) >= high ? zero : g; });
+    case Activation::tanh: return each(v, [&](Vec g, int i) INLINED { return g * (1.f - u(i) * u(i)); });
+    case Activation::elu: return each(v, [&](Vec g, int i) INLINED { return u(i) > 0.f ? g : g * (u(i) + slope); });
   }
-
- private:
-  double* totals_;
-  Index channels_, pitch_;
-  Buffer row_;
-};
-
-// Sums what BatchNorm will see, and its square. Measuring from the row's first pixel keeps the
-// variance accurate when the mean is large.
-class Moments {
- public:
-  Moments(double* totals, const Shape& shape, Rectifier rectifier)
-      : sums_(totals, shape), pitch_(shape.pitch()), pivots_(pitch_), rectifier_(rectifier) {}
-
-  void add(const float* row, Index pixels) {
-    with_flag(rectifier_.first, [&](auto first) {
-      auto seen = [row, first, rectify = rectifier_](Index i) INLINED { return first ? rectify(load(row + i)) : load(row + i); };
-      for (Index c = 0; c < pitch_; c += kLanes) store(pivots_ + c, seen(c));
-      for_each_stretch(pixels, pitch_, [&, pitch = pitch_](Index c, Index begin, Index end) INLINED {
-        const Vec pivot = load(pivots_ + c);
-        Vec sum = {}, squares = {};
-        for (Index i = begin; i < end; i += pitch) {
-          const Vec u = seen(i) - pivot;
-          sum += u, squares += u * u;
-        }
-        sums_.add(c, sum, squares);
-      });
-    });
-    sums_.end_row(pivots_, pixels);
-  }
-
- private:
-  ChannelSums sums_;
-  Index pitch_;
-  Buffer pivots_;
-  Rectifier rectifier_;
-};
-
-// The normalisation as a scale and shift, and the gain of pooling and dropout.
-struct Coefficients {
-  Coefficients(const PointwiseSpec& spec, Index channels)
-      : spec(spec),
-        channels(channels),
-        mean(per_channel(spec.mean, channels)),
-        scale(per_channel(spec.weight, channels, 1)),
-        shift(per_channel(spec.bias, channels)),
-        gain(per_channel({}, channels)) {
-    const Buffer variance = per_channel(spec.variance, channels);
-    for (Index c = 0; c < channels; ++c) {
-      if (spec.variance) scale[c] /= std::sqrt(variance[c] + spec.eps);
-      shift[c] -= mean[c] * scale[c];
-    }
-  }
-
-  void open(Index image) {
-    require(!spec.keep || (image < spec.keep.size[0] && spec.keep.size[1] == channels), "bad dropout mask");
-    for (Index c = 0; c < channels; ++c) gain[c] = (spec.pool ? 0.25f : 1.f) * (spec.keep ? *spec.keep.at(image, c) : 1);
-  }
-
-  const PointwiseSpec& spec;
-  const Index channels;
-  Buffer mean, scale, shift, gain;
-};
+}
 
 class Pointwise final : public Stage {
  public:
-  Pointwise(StagePtr input, const PointwiseSpec& spec)
-      : Stage({input->shape.channels, input->shape.height >> spec.pool, input->shape.width >> spec.pool}),
-        input_(std::move(input)),
-        k_(spec, shape.channels) {}
-
-  void open(const Window& window, Index depth) override {
-    reserve(window, depth);
-    input_->open(inside.scaled(1 + k_.spec.pool), 1 + k_.spec.pool);
-    k_.open(window.image);
+  Pointwise(const Shape& shape, const Formula& formula) : Stage(shape) {
+    is_sink = has_sums(formula);
+    int places = 0;
+    for (const Instruction& i : formula) places += i.code == Code::save;
+    saved_ = Buffer(places * kBlock * kLanes);
+    for (const Instruction& i : formula) {
+      require(!i.rows || i.rows->shape.channels == shape.channels, "an operand has the wrong number of channels");
+      tasks_.push_back({i, saved_ + i.place * kBlock * kLanes, kLanes, i.totals || i.mask ? Buffer::zeros(3 * pitch) : Buffer()});
+    }
   }
 
  private:
+  static constexpr int kBlock = 8;  // pixels
+
+  struct Task : Instruction {
+    float* operand;
+    Index step;
+    Buffer lanes;  // a mask; or a row's two sums, and the pivot that `measure` takes them from
+  };
+
+  Window open_inputs() override {
+    for (Task& task : tasks_) {
+      if (task.rows) task.rows.open(inside), task.step = task.rows->pitch;
+      for (Index c = 0; task.mask && c < shape.channels; ++c) task.lanes[c] = task.factor * *task.mask->at(image, c);
+    }
+    return inside;
+  }
+
   Index compute(Index y) override {
-    with_flag(k_.spec.rectifier.first, [&](auto first) {
-      with_flag(k_.spec.pool, [&](auto pool) {
-        constexpr bool First = decltype(first)::value, Pool = decltype(pool)::value;
-        const Rectifier r = k_.spec.rectifier;
-        // The usual activations take two instructions where the general one takes five.
-        if (r.threshold == INFINITY && r.slope <= 1 && r.slope != 0)
-          return fill<First, Pool>(y, [=](Vec x) INLINED { return greater(x * r.slope, x); });
-        if (r.slope == 0)
-          return fill<First, Pool>(y, [=](Vec x) INLINED { return lesser(splat(r.threshold), greater(Vec{}, x)); });
-        fill<First, Pool>(y, r);
-      });
-    });
+    for (Task& task : tasks_)
+      if (task.rows) task.operand = const_cast<float*>(task.rows.at(y, inside.left));
+    float* to = is_read() ? claim(y, inside.left) : nullptr;
+    if (!is_sink || !owned.has_row(y)) return run(y, inside.left, inside.right, false, to), 1;
+    run(y, inside.left, owned.left, false, to);
+    run(y, owned.left, owned.right, true, to);
+    run(y, owned.right, inside.right, false, to);
+    for (Task& task : tasks_)
+      if (task.totals) end_row(task);
     return 1;
   }
 
-  template <bool First, bool Pool, class Rectify>
-  void fill(Index y, const Rectify rectify) {
-    const float* upper = input_->at(y << Pool, inside.left << Pool);
-    const float* lower = input_->at((y << Pool) + Pool, inside.left << Pool);
-    float* to = slot(y, inside.left);
-    for_each_stretch(inside.width(), pitch, [&, step = pitch](Index c, Index begin, Index end) INLINED {
-      const Vec scale = load(k_.scale + c), shift = load(k_.shift + c), gain = load(k_.gain + c);
-      auto f = [&](const float* from) INLINED {
-        return First ? rectify(load(from)) * scale + shift : rectify(load(from) * scale + shift);
-      };
-      for (Index i = begin; i < end; i += step) {
-        const Index j = 2 * i - c;
-        const Vec v = Pool ? (f(upper + j) + f(upper + j + step)) + (f(lower + j) + f(lower + j + step)) : f(upper + i);
-        store(to + i, v * gain);
-      }
-    });
+  __attribute__((noinline)) void run(Index y, Index x, Index end, bool counted, float* to) {
+    for (; x + kBlock <= end; x += kBlock) run<kBlock>(y, x, counted, to);
+    for (; x + 2 <= end; x += 2) run<2>(y, x, counted, to);
+    if (x < end) run<1>(y, x, counted, to);
   }
 
-  StagePtr input_;
-  Coefficients k_;
-};
-
-// The gradient of Pointwise's input. With g the gradient of the normalisation's output and u its
-// input, also sums g and g (u - mean), from which the four BatchNorm gradients follow.
-class PointwiseGradient final : public Stage {
- public:
-  PointwiseGradient(StagePtr grad, StagePtr input, const PointwiseSpec& spec, double* totals)
-      : Stage(input->shape), grad_(std::move(grad)), input_(std::move(input)), k_(spec, shape.channels), sums_(totals, shape) {}
-
-  void open(const Window& window, Index depth) override {
-    reserve(window, depth);
-    const int pool = k_.spec.pool;
-    pooled_ = {window.image, inside.top >> pool, inside.bottom >> pool, inside.left >> pool, inside.right >> pool};
-    grad_->open(pooled_, 1);
-    input_->open(inside, 1);
-    k_.open(window.image);
-  }
-
- private:
-  Index compute(Index y) override {
-    with_flag(k_.spec.rectifier.first, [&](auto first) {
-      with_flag(k_.spec.pool, [&](auto pool) { fill<decltype(first)::value, decltype(pool)::value>(y); });
-    });
-    return 1;
-  }
-
-  template <bool First, bool Pool>
-  void fill(Index y) {
-    float* to = slot(y, inside.left);
-    // Pooling drops an odd last row and column.
-    const Index pixels = pooled_.has_row(y >> Pool) ? pooled_.width() << Pool : 0;
-    std::fill(to + pixels * pitch, to + inside.width() * pitch, 0.f);
-    if (pixels == 0) return;
-    const float *grad = grad_->at(y >> Pool, pooled_.left), *from = input_->at(y, inside.left);
-    const Rectifier rectify = k_.spec.rectifier;
-    for_each_stretch(pooled_.width(), pitch, [&, step = pitch](Index c, Index begin, Index end) INLINED {
-      const Vec scale = load(k_.scale + c), shift = load(k_.shift + c), gain = load(k_.gain + c), mean = load(k_.mean + c);
-      Vec sum = {}, products = {};
-      for (Index i = begin; i < end; i += step) {
-        unroll<1 + Pool>([&](auto dx) INLINED {
-          const Index j = Pool ? 2 * i - c + dx * step : i;
-          const Vec z = load(from + j), outer = load(grad + i) * gain;
-          const Vec g = First ? outer : rectify.backward(z * scale + shift, outer);
-          sum += g, products += g * ((First ? rectify(z) : z) - mean);
-          store(to + j, First ? rectify.backward(z, g * scale) : g * scale);
-        });
-      }
-      sums_.add(c, sum, products);
-    });
-    sums_.end_row();
-  }
-
-  StagePtr grad_, input_;
-  Coefficients k_;
-  ChannelSums sums_;
-  Window pooled_{};
-};
-
-// What reaches a convolution's output z through its batch statistics: with u what BatchNorm sees,
-// the gradient of u is offset + factor (u - mean).
-struct MomentsSpec {
-  Rectifier rectifier;
-  Tensor z, mean, offset, factor;
-};
-
-// The whole gradient of z: that of z itself plus that of its statistics.
-class OutputGradient final : public Stage {
- public:
-  OutputGradient(StagePtr grad, const MomentsSpec& spec)
-      : Stage(grad->shape),
-        grad_(std::move(grad)),
-        z_(spec.z),
-        rectifier_(spec.rectifier),
-        mean_(per_channel(spec.mean, shape.channels)),
-        offset_(per_channel(spec.offset, shape.channels)),
-        factor_(per_channel(spec.factor, shape.channels)) {}
-
-  void open(const Window& window, Index depth) override {
-    reserve(window, depth);
-    grad_->open(inside, 1);
-    z_.open(inside, 1);
-  }
-
- private:
-  Index compute(Index y) override {
-    const float *grad = grad_->at(y, inside.left), *from = z_.at(y, inside.left);
-    float* to = slot(y, inside.left);
-    with_flag(rectifier_.first, [&, rectify = rectifier_](auto first) {
-      for_each_stretch(inside.width(), pitch, [&, step = pitch](Index c, Index begin, Index end) INLINED {
-        const Vec mean = load(mean_ + c), offset = load(offset_ + c), factor = load(factor_ + c);
-        for (Index i = begin; i < end; i += step) {
-          const Vec z = load(from + i), g = offset + factor * ((first ? rectify(z) : z) - mean);
-          store(to + i, load(grad + i) + (first ? rectify.backward(z, g) : g));
+  template <int N>
+  ALWAYS_INLINE void run(Index y, Index x, bool counted, float* to) {
+    const Index column = x - inside.left, out_step = pitch;
+    for (Index c = 0; c < out_step; c += kLanes) {
+      Vec v[N] = {};
+      for (const Task& t : tasks_) {
+        const Index step = t.step;
+        float* const from = t.operand + (t.rows ? column * step + c : 0);
+        auto u = [=](int i) INLINED { return load(from + i * step); };
+        auto add_sums = [&](auto first, auto second) INLINED {
+          Vec sums[2] = {load(t.lanes + c), load(t.lanes + out_step + c)};
+          unroll<N>([&](auto i) INLINED { sums[0] += first(i), sums[1] += second(i); });
+          store(t.lanes + c, sums[0]), store(t.lanes + out_step + c, sums[1]);
+        };
+        switch (t.code) {
+          case Code::clear: each(v, [](Vec, int) INLINED { return Vec{}; }); break;
+          case Code::load: each(v, [&](Vec, int i) INLINED { return u(i); }); break;
+          case Code::add: each(v, [&](Vec a, int i) INLINED { return a + u(i); }); break;
+          case Code::save: unroll<N>([&](auto i) INLINED { store(from + i * kLanes, v[i]); }); break;
+          case Code::activate: activate(t.activation, v); break;
+          case Code::activate_backward: activate_backward(t.activation, v, u); break;
+          case Code::affine: {
+            const Vec scale = load(t.affine->scale + c), shift = load(t.affine->shift + c);
+            each(v, [&](Vec a, int) INLINED { return a * scale + shift; });
+            break;
+          }
+          case Code::scale: {
+            const Vec factor = t.mask ? load(t.lanes + c) : splat(t.factor);
+            each(v, [&](Vec a, int) INLINED { return a * factor; });
+            break;
+          }
+          case Code::rescale_edges:
+            each(v, [&](Vec a, int i) INLINED { return a * (t.edges->rows[y] * t.edges->columns[x + i]); });
+            break;
+          case Code::measure: {  // from the row's first pixel, which keeps the variance accurate beside a large mean
+            if (!counted) break;
+            if (x == owned.left) store(t.lanes + 2 * out_step + c, v[0]);
+            const Vec pivot = load(t.lanes + 2 * out_step + c);
+            add_sums([&](int i) INLINED { return v[i] - pivot; }, [&](int i) INLINED { return (v[i] - pivot) * (v[i] - pivot); });
+            break;
+          }
+          case Code::sum:
+            if (counted) add_sums([&](int i) INLINED { return v[i]; }, [](int) INLINED { return -Vec{}; });
+            break;
+          case Code::affine_backward: {
+            const Vec mean = load(t.affine->mean + c), scale = load(t.affine->scale + c);
+            if (counted && t.totals) add_sums([&](int i) INLINED { return v[i]; }, [&](int i) INLINED { return v[i] * (u(i) - mean); });
+            each(v, [&](Vec g, int) INLINED { return g * scale; });
+            break;
+          }
+          case Code::measure_backward: {
+            const Vec mean = load(t.affine->mean + c), scale = load(t.affine->scale + c), shift = load(t.affine->shift + c);
+            each(v, [&](Vec g, int i) INLINED { return g + ((u(i) - mean) * scale + shift); });
+            break;
+          }
+          default: __builtin_unreachable();
         }
-      });
-    });
-    return 1;
+      }
+      if (to) unroll<N>([&](auto i) INLINED { store(to + (column + i) * out_step + c, v[i]); });
+    }
   }
 
-  StagePtr grad_;
-  TensorRows z_;
-  Rectifier rectifier_;
-  Buffer mean_, offset_, factor_;
+  // Sums are float along a row, and double across rows.
+  void end_row(Task& task) const {
+    const Index channels = shape.channels;
+    const double count = owned.width();
+    const float *firsts = task.lanes, *seconds = firsts + pitch, *pivots = seconds + pitch;
+    double* totals = task.totals;
+    for (Index c = 0; c < channels; ++c) {
+      const double first = firsts[c], pivot = pivots[c];
+      totals[c] += first + count * pivot;
+      totals[channels + c] += seconds[c] + pivot * (2 * first + count * pivot);
+    }
+    std::fill_n(+task.lanes, 2 * pitch, 0.f);
+  }
+
+  std::vector<Task> tasks_;
+  Buffer saved_;
 };
 
 }  // namespace stegfast

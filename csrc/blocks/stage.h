@@ -1,65 +1,136 @@
-// Convolution blocks run as a pipeline of stages that pull rows of pixels from one another. Each
-// keeps only its last few rows, so what passes between stages never leaves the cache. A pixel is
-// `pitch` floats: its channels, then finite filler up to a whole vector.
+// A sweep runs as a graph of stages that pull rows of pixels from one another. A stage keeps a row
+// only until its last reader has moved on, so what passes between stages never leaves the cache.
+//
+// Pixels lie `pitch` floats apart. A reader may load whole vectors of a pixel's channels, but the
+// lanes past the last channel hold anything, and must never reach a real one.
 #pragma once
 
-#include "../front/bank.h"
+#include <deque>
+
+#include "program.h"
 
 namespace stegfast {
 
-// A rectangle of one image. It may reach past the image, where pixels are zero.
+// A rectangle of an image. It may reach past the image, where pixels are zero.
 struct Window {
-  Index image, top, bottom, left, right;
+  Index top, bottom, left, right;
 
+  Index height() const { return bottom - top; }
   Index width() const { return right - left; }
+  bool empty() const { return bottom <= top || right <= left; }
   bool has_row(Index y) const { return y >= top && y < bottom; }
-  Window grown(Index by) const { return {image, top - by, bottom + by, left - by, right + by}; }
-  Window scaled(Index by) const { return {image, top * by, bottom * by, left * by, right * by}; }
-  Window aligned(Index to) const {
-    return {image, top / to * to, round_up(bottom, to), left / to * to, round_up(right, to)};
+  Window aligned(Index to) const { return {top / to * to, round_up(bottom, to), left / to * to, round_up(right, to)}; }
+
+  Window with(const Window& w) const {
+    if (empty() || w.empty()) return empty() ? w : *this;
+    return {std::min(top, w.top), std::max(bottom, w.bottom), std::min(left, w.left), std::max(right, w.right)};
+  }
+  Window within(const Shape& s) const {
+    const Window w{std::max<Index>(top, 0), std::min(bottom, s.height), std::max<Index>(left, 0), std::min(right, s.width)};
+    return w.empty() ? Window{} : w;
   }
 };
 
-struct Shape {
-  Index channels, height, width;
+// A piece of one image, as fractions of its sides, so that it applies to maps of every size. Cuts
+// fall on multiples of four, so that no Winograd tile belongs to two pieces.
+struct Piece {
+  Index image;
+  Index first_band, last_band, bands, strip, strips;
 
-  Index pitch() const { return round_up(channels, kLanes); }
-  Window clip(const Window& w) const {
-    return {w.image, std::max<Index>(w.top, 0), std::min(w.bottom, height), std::max<Index>(w.left, 0),
-            std::min(w.right, width)};
+  Window of(const Shape& s) const {
+    auto cut = [](Index side, Index part, Index parts) { return 4 * (ceil_div(side, 4) * part / parts); };
+    return Window{cut(s.height, first_band, bands), cut(s.height, last_band, bands), cut(s.width, strip, strips),
+                  cut(s.width, strip + 1, strips)}.within(s);
   }
 };
+
+constexpr Index kOverhang = 64;  // floats that may be read or written past the end of a row
 
 class Stage {
  public:
-  explicit Stage(Shape shape) : shape(shape), pitch(shape.pitch()) {}
+  Stage(Shape shape, Index pitch) : shape(shape), pitch(pitch) {}
+  explicit Stage(Shape shape) : Stage(shape, shape.pitch()) {}
   virtual ~Stage() = default;
 
-  // Starts on a window. The reader goes down it, and looks back fewer than `depth` rows.
-  virtual void open(const Window& window, Index depth) = 0;
-
-  // The pixel at (y, x), and after it the rest of the window's row.
-  const float* at(Index y, Index x) {
-    if (y < 0 || y >= shape.height) return zeros_ + (x - stored_.left) * pitch;
-    while (next_ <= y) next_ += compute(next_);
-    return slot(y, x);
+  // Starts on a piece, after all of the stage's readers have.
+  void open(const Piece& piece) {
+    floors_.swap(new_floors_), new_floors_.clear();
+    image = piece.image, owned = piece.of(shape);
+    stored_ = std::exchange(wanted_, {}).with(is_sink ? owned : Window{});
+    inside = stored_.within(shape), next_ = inside.top;
+    if (!inside.empty()) stored_ = stored_.with(open_inputs());
+    rows_.resize(std::max<Index>(stored_.height(), 0));
+    recycle(stored_.bottom, true);
+    const Index length = (std::max<Index>(stored_.width(), 0) + kLanes) * pitch + kOverhang;
+    if (length > row_length_) row_length_ = length, idle_.clear(), zeros_ = Buffer();
   }
+
+  // Computes the rows above `end`.
+  void advance(Index end) {
+    while (next_ < end) {
+      recycle(floors_.empty() ? next_ : *std::min_element(floors_.begin(), floors_.end()));
+      const Index first = busy_.size();
+      next_ += compute(next_);
+      for (Index i = first; i < Index(busy_.size()); ++i) clear_margins(busy_[i].y);
+    }
+  }
+
+  // Hands over the stage's sums, after the last piece.
+  virtual void finish() {}
 
   const Shape shape;
   const Index pitch;
+  bool is_sink = false;  // it writes or sums, and so has to cover `owned` whoever reads it
+  Window owned{};        // the open piece; the pieces' windows overlap, but these do not
 
  protected:
+  // Tells the inputs what `inside` needs of them. Returns the window that `compute` writes to.
+  virtual Window open_inputs() = 0;
+
   // Fills `inside`'s part of one or more rows from y on, and returns how many.
   virtual Index compute(Index y) = 0;
 
-  void reserve(const Window& window, Index depth) {
-    stored_ = window, inside = shape.clip(window), next_ = inside.top, depth_ = depth;
-    // A vector of pixels spare, and rows that start on different cache sets.
-    row_pitch_ = (window.width() + kLanes) * pitch + 16;
-    rows_ = Buffer(), rows_ = Buffer((depth + 1) * row_pitch_);
-    zeros_ = rows_ + depth * row_pitch_;
-    if (window.top < 0 || window.bottom > shape.height) std::fill_n(zeros_, row_pitch_, 0.f);
-    for (Index y = 0; y < depth; ++y) clear_margins(y);
+  // Memory for row y, at column x.
+  float* claim(Index y, Index x) {
+    if (idle_.empty()) {
+      // Rows start on different cache sets.
+      idle_.push_back({0, Buffer(row_length_ + 256), 16 * (3 * Index(busy_.size()) % 16)});
+    }
+    Row& row = busy_.emplace_back(std::move(idle_.back()));
+    idle_.pop_back();
+    row.y = y, rows_[y - stored_.top] = row.memory + row.offset;
+    return slot(y, x);
+  }
+
+  // Serves row y from memory that is already there. Only a window with no margins can.
+  void borrow(Index y, const float* pixels) { rows_[y - stored_.top] = const_cast<float*>(pixels); }
+  bool has_margins() const { return stored_.width() != inside.width(); }
+  bool is_read() const { return !floors_.empty(); }
+
+  Index image = 0;
+  Window inside{};  // what is wanted of the image
+
+ private:
+  friend class Reader;
+  struct Row {
+    Index y;
+    Buffer memory;
+    Index offset;
+  };
+
+  float* slot(Index y, Index x) const { return rows_[y - stored_.top] + (x - stored_.left) * pitch; }
+
+  const float* at(Index y, Index x) {
+    if (!inside.has_row(y)) {
+      if (!zeros_) zeros_ = Buffer::zeros(row_length_);
+      return zeros_ + (x - stored_.left) * pitch;
+    }
+    if (y >= next_) advance(y + 1);
+    return slot(y, x);
+  }
+
+  void recycle(Index floor, bool all = false) {
+    for (; !busy_.empty() && (all || busy_.front().y < floor); busy_.pop_front()) idle_.push_back(std::move(busy_.front()));
   }
 
   void clear_margins(Index y) {
@@ -67,127 +138,82 @@ class Stage {
     std::fill(slot(y, inside.right), slot(y, stored_.right), 0.f);
   }
 
-  float* slot(Index y, Index x) const { return rows_ + y % depth_ * row_pitch_ + (x - stored_.left) * pitch; }
-
-  Window inside{};  // the open window's part of the image
-
- private:
-  Window stored_{};
-  Index next_ = 0, depth_ = 1, row_pitch_ = 0;
-  Buffer rows_;
-  float* zeros_ = nullptr;
+  Window wanted_{}, stored_{};
+  std::vector<Index> floors_, new_floors_;  // for each reader, the first row that it may still ask for
+  Index next_ = 0, row_length_ = 0;
+  std::vector<float*> rows_;
+  std::deque<Row> busy_;
+  std::vector<Row> idle_;
+  Buffer zeros_;
 };
 
-using StagePtr = std::unique_ptr<Stage>;
-
-// Calls f(channel, begin, end) so that offsets begin, begin + pitch, .. < end walk one vector of
-// channels along a stretch of the row that fits the L1 cache. Per-channel values stay in registers.
-template <class F>
-ALWAYS_INLINE void for_each_stretch(Index pixels, Index pitch, F f) {
-  constexpr Index kStretch = 32;
-  for (Index x = 0; x < pixels; x += kStretch)
-    for (Index c = 0; c < pitch; c += kLanes) f(c, x * pitch + c, std::min(x + kStretch, pixels) * pitch);
-}
-
-// A per-channel tensor, or `absent` for each channel, then zeros up to a whole vector.
-inline Buffer per_channel(const Tensor& values, Index channels, float absent = 0) {
-  require(!values || values.count() == channels, "a parameter does not match the number of channels");
-  Buffer padded = Buffer::zeros(round_up(channels, kLanes));
-  for (Index c = 0; c < channels; ++c) padded[c] = values ? *values.at(c) : absent;
-  return padded;
-}
-
-// Asks for the row of a channels-last tensor that comes one band of Winograd tiles after this one.
-inline void prefetch_row(const float* row, const Tensor& t, Index pixels) {
-  const Index ahead = std::max<Index>(4, 384 / pixels);
-  PrefetchQueue::mine().add(row, ahead * t.stride[2] * sizeof *row, pixels * t.size[1] * sizeof *row);
-}
-
-// The rows of a float32 tensor with any strides.
-class TensorRows final : public Stage {
+// One stage's view of another.
+class Reader {
  public:
-  explicit TensorRows(const Tensor& x) : Stage({x.size[1], x.size[2], x.size[3]}), x_(x) {
-    require(x.type == Type::float32, "the convolution kernels take float32");
+  Reader(Stage* stage = nullptr) : stage_(stage) {}
+  explicit operator bool() const { return stage_; }
+  Stage* get() const { return stage_; }
+  const Stage* operator->() const { return stage_; }
+
+  // The reader will go down this window, and look back fewer than `depth` rows.
+  void open(const Window& window, Index depth = 1) {
+    stage_->wanted_ = stage_->wanted_.with(window);
+    place_ = stage_->new_floors_.size(), depth_ = depth;
+    stage_->new_floors_.push_back(window.empty() ? stage_->shape.height : window.top);
   }
-  void open(const Window& window, Index depth) override { reserve(window, depth); }
+
+  // The pixel at (y, x), and after it the rest of the window's row.
+  const float* at(Index y, Index x) const {
+    Index& floor = stage_->floors_[place_];
+    floor = std::max(floor, y - depth_ + 1);
+    return stage_->at(y, x);
+  }
 
  private:
-  Index compute(Index y) override {
-    const float* from = x_.at(inside.image, 0, y, inside.left);
-    float* to = slot(y, inside.left);
-    const Index channels = shape.channels, count = inside.width(), step = pitch;
-    const Index next_channel = x_.stride[1], next_pixel = x_.stride[3];
-    if (next_channel == 1) prefetch_row(from, x_, count);
-    Index done = 0;
-    if (next_channel == 1 && next_pixel == channels && channels == step) {
-      read_run<Float32>(from, 1, count * step, to);
-      done = count;
-    } else if (next_channel == 1 && next_pixel == channels && channels > kLanes) {
-      // A pixel's last vector runs into the next pixel, so the row's last pixel is left over.
-      Ints real;
-      for (int i = 0; i < kLanes; ++i) real[i] = step - kLanes + i < channels ? -1 : 0;
-      for (; done < count - 1; ++done) {
-        Index c = 0;
-        for (; c < step - kLanes; c += kLanes) store(to + done * step + c, load(from + done * channels + c));
-        store(to + done * step + c, Vec(Ints(load(from + done * channels + c)) & real));
+  Stage* stage_;
+  Index place_ = 0, depth_ = 1;
+};
+
+// One worker's stages, each after those that it reads.
+class Graph {
+ public:
+  template <class T, class... Arguments>
+  Stage* add(Arguments&&... arguments) {
+    return stages_.emplace_back(std::make_unique<T>(std::forward<Arguments>(arguments)...)).get();
+  }
+
+  // Cuts a batch into strips narrow enough for the cache, and runs this worker's share of their rows.
+  void run(Index images, Share share) {
+    constexpr Index kStripWidth = 384;
+    if (stages_.empty()) return;
+    Index lowest = stages_[0]->shape.height, widest = 0;
+    for (const auto& stage : stages_) lowest = std::min(lowest, stage->shape.height), widest = std::max(widest, stage->shape.width);
+    const Index strips = ceil_div(widest, kStripWidth), bands = ceil_div(lowest, 4), total = images * strips * bands;
+    for (Index band = share.begin(total); band < share.end(total);) {
+      const Index first = band % bands, count = std::min(bands - first, share.end(total) - band);
+      run({band / bands / strips, first, first + count, bands, band / bands % strips, strips});
+      band += count;
+    }
+    for (const auto& stage : stages_) stage->finish();
+  }
+
+ private:
+  // The sinks go down the piece side by side, so that none makes another's rows wait.
+  void run(const Piece& piece) {
+    Index turns = 0;
+    for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
+      (*stage)->open(piece);
+      turns = std::max(turns, (*stage)->owned.height());
+    }
+    for (Index turn = 1; turn <= turns; ++turn) {
+      for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
+        const Window& owned = (*stage)->owned;
+        if ((*stage)->is_sink && !owned.empty()) (*stage)->advance(owned.top + ceil_div(owned.height() * turn, turns));
       }
-    } else if (next_pixel == 1) {
-      done = count / kLanes * kLanes;
-      transpose(step, done, to, step,
-                [=](Index c, Index x) INLINED { return c < channels ? load(from + c * next_channel + x) : Vec{}; });
     }
-    for (; done < count; ++done)
-      for (Index c = 0; c < step; ++c) to[done * step + c] = c < channels ? from[c * next_channel + done * next_pixel] : 0;
-    return 1;
   }
 
-  const Tensor& x_;
-};
-
-// The front end's rows, computed from a one-plane image as they are needed.
-class ResidualRows final : public Stage {
- public:
-  ResidualRows(const BankSpec& spec, const Tensor& image)
-      : Stage({spec.channels, spec.geometry.height(image), spec.geometry.width(image)}), bank_(spec, image) {}
-  void open(const Window& window, Index depth) override { reserve(window, depth); }
-
- private:
-  Index compute(Index y) override {
-    const Index step = round_up(ceil_div(inside.width(), ceil_div(inside.width(), kChunk)), kLanes);
-    for (Index x = inside.left; x < inside.right; x += step) {
-      const Chunk chunk{inside.image, 0, y * shape.width + x, std::min(step, inside.right - x)};
-      bank_.forward(chunk);
-      bank_.write_pixels(chunk.count, slot(y, x), pitch);
-    }
-    clear_margins(y);
-    return 1;
-  }
-
-  Bank bank_;
-};
-
-// Writes rows to a channels-last float32 tensor.
-class RowWriter {
- public:
-  RowWriter(const Tensor& out, bool streaming) : out_(out), streaming_(streaming) {}
-
-  void write(const float* row, const Window& window, Index y) const {
-    const Index channels = out_.size[1], pitch = round_up(channels, kLanes), count = window.width();
-    Buffer packed(pitch == channels ? 0 : count * channels + kLanes);
-    if (pitch != channels) {
-      float* to = packed;
-      for (Index x = 0; x < count; ++x)
-        for (Index c = 0; c < pitch; c += kLanes) store(to + x * channels + c, load(row + x * pitch + c));
-      row = to;
-    }
-    float* to = out_.at(window.image, 0, y, window.left);
-    if (!streaming_) prefetch_row(to, out_, count);
-    write_run<Float32>(to, count * channels, streaming_, [=](Index i) { return load(row + i); });
-  }
-
- private:
-  const Tensor& out_;
-  const bool streaming_;
+  std::vector<std::unique_ptr<Stage>> stages_;
 };
 
 }  // namespace stegfast

@@ -13,19 +13,19 @@
 //
 // The formula is symmetric in the taps and the output gradient, so the weight gradient is
 //
-//     combine<R>( the sum over tiles of evaluate<M>(partner) * spread(d) / N )
+//     combine<R>( the sum over tiles of evaluate<M>(forward input) * spread(d) / N )
 //
 // and shares spread(d) with the input gradient.
 #pragma once
 
-#include "convolution.h"
+#include "filters.h"
+#include "points.h"
 
 namespace stegfast::winograd {
 
 // Exact in binary, and closer to the unit circle than the usual 1 and 2, which lowers rounding error.
 constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
 constexpr float kNorm[6] = {aa * bb, 2 * aa * (aa - bb), 2 * aa * (aa - bb), 2 * bb * (bb - aa), 2 * bb * (bb - aa), 1};
-constexpr int kPoints = 36;
 
 constexpr float power(float x, int n) { return n == 0 ? 1 : x * power(x, n - 1); }
 
@@ -84,133 +84,179 @@ ALWAYS_INLINE void transform(Read read, Write write) {
   });
 }
 
-// Floats between the matrices of two points: one line spare, so that all 36 use different cache sets.
-constexpr Index point_pitch(Index rows, Index pitch) { return round_up(rows * pitch, 32) + 16; }
+constexpr float point_scale(int y, int x) { return 1 / (kNorm[y] * kNorm[x]); }
 
-// packed[point][input][output]
+// One input channel's 36 points for a vector of outputs, `stride` apart. Backward, the taps are flipped.
+template <int R>
+void filter_to_points(const Filters& f, Index input, Index first_output, float* to, Index stride) {
+  Vec taps[R * R];
+  f.read(input, first_output, taps);
+  if (f.backward) std::reverse(taps, taps + R * R);
+  transform<Evaluate<R>>([&](int y, int x) INLINED { return taps[R * y + x]; },
+                         [&](int y, int x, Vec v) INLINED { store(to, v * point_scale(y, x)), to += stride; });
+}
+
+// The adjoint, from the sums of a backward pass. `f` is the forward direction.
+template <int R>
+void points_to_gradient(const Filters& f, Index input, Index first_output, const float* from, Index stride, float* gradient) {
+  Vec taps[R * R];
+  transform<Combine<R>>([&](int y, int x) INLINED { return load(from + (6 * y + x) * stride) * point_scale(y, x); },
+                        [&](int y, int x, Vec v) INLINED { taps[R * R - 1 - (R * y + x)] = v; });
+  f.add(input, first_output, taps, gradient);
+}
+
+inline Panels panels(const Filters& f) { return {f.inputs, f.outputs, f.packed}; }
+
 template <int R>
 void pack(Filters& f, Index input) {
-  const Index stride = point_pitch(f.inputs, f.pitch);
-  for (Index c = 0; c < f.pitch; c += kLanes) {
-    Vec taps[R][R];
-    f.read(input, c, taps);
-    float* to = f.packed + input * f.pitch + c;
-    transform<Evaluate<R>>([&](int y, int x) INLINED { return taps[y][x]; },
-                           [&](int y, int x, Vec v) INLINED { store(to + (6 * y + x) * stride, v * (1 / (kNorm[y] * kNorm[x]))); });
+  const Panels to = panels(f);
+  for (Index c = 0; c < f.pitch; c += kLanes) filter_to_points<R>(f, input, c, to.at(0, input, c), to.stride);
+}
+
+// Transforms a run of tiles that lie side by side, M pixels apart, from (y, x) on.
+template <class T, int M, int Tiles>
+void tiles_to_points(const Reader& source, Index y, Index x, Index tiles, const Points<Tiles> points) {
+  const Index step = source->pitch, channels = source->shape.channels;
+  const float* rows[T::in];
+  for (int i = 0; i < T::in; ++i) rows[i] = source.at(y + i, x);
+  for (Index t = 0; t < tiles; ++t) {
+    for (Index c = 0; c < channels; c += kLanes) {
+      float* to = points.at(0, t, c);
+      transform<T>([&](int i, int j) INLINED { return load(rows[i] + (M * t + j) * step + c); },
+                   [&](int i, int j, Vec v) INLINED { store(to + (6 * i + j) * points.kPoint, v); });
+    }
   }
 }
 
+// One tile's outputs for a vector of channels, which go to write(y, x, value).
+template <int M, int Tiles, class Write>
+ALWAYS_INLINE void points_to_tile(const Points<Tiles>& points, Index tile, Index channel, Vec bias, Write write) {
+  const float* from = points.at(0, tile, channel);
+  transform<Combine<M>>([&](int i, int j) INLINED { return load(from + (6 * i + j) * points.kPoint); },
+                        [&](int i, int j, Vec v) INLINED { write(i, j, v + bias); });
+}
+
+// The zeros before the first row and column that a convolution reads, in its direction.
+inline Index top_padding(const Filters& f) { return f.backward ? f.conv.stencil.rows - 1 - f.conv.stencil.top : f.conv.stencil.top; }
+inline Index left_padding(const Filters& f) { return f.backward ? f.conv.stencil.columns - 1 - f.conv.stencil.left : f.conv.stencil.left; }
+
+// What a backward pass needs to sum the weight's gradient too.
+struct Correlation {
+  Stage* input = nullptr;  // of the forward pass
+  const Filters* filters = nullptr;
+  float* gradient = nullptr;  // this worker's part
+};
+
+// The stages of one worker take turns with this, so that it stays in cache.
+struct Scratch {
+  float* take(Index count) {
+    if (count > size) size = count, buffer = Buffer(count);
+    return buffer;
+  }
+
+  Index size = 0;
+  Buffer buffer;
+};
+
 template <int R>
-class Winograd final : public Convolution {
+class Winograd final : public Stage {
   static constexpr int M = 7 - R;
   // Tiles in one round of matrix products: enough to repay streaming the weights, few enough
   // that the operands stay in the L2 cache.
   static constexpr Index kBatch = 24;
+  using Batch = Points<kBatch>;
 
  public:
-  using Convolution::Convolution;
-
-  // Tiles lie on the image's own grid, so no result depends on how the image is cut into windows.
-  void open(const Window& window, Index depth) override {
-    tiled_ = shape.clip(window).aligned(M);
-    across_ = tiled_.width() / M;
-    band_ = std::min(M * std::max<Index>(kBatch / across_, 1), tiled_.bottom - tiled_.top);
-    reserve(tiled_, band_ + depth - 1);
-    input_->open(tiled_.grown(R / 2), band_ + R - 1);
-    if (gradient_.partner) gradient_.partner->open(tiled_, band_);
-    if (gradient_.partner && !sums_) sums_ = Buffer::zeros(kPoints * sums_pitch_);
+  Winograd(const Shape& shape, Stage* input, const Filters& f, Scratch& scratch, const Correlation& correlation = {})
+      : Stage(shape), input_(input), forward_input_(correlation.input), f_(f), scratch_(scratch), correlation_(correlation) {
+    is_sink = correlation.input;
   }
 
   void finish() override {
-    for (Index out = 0; sums_ && out < filters_.outputs; ++out) {
-      for (Index c = 0; c < filters_.inputs; c += kLanes) {
-        const float* from = sums_ + out * in_pitch_ + c;
-        Vec taps[R * R];
-        transform<Combine<R>>(
-            [&](int y, int x) INLINED { return load(from + (6 * y + x) * sums_pitch_) * (1 / (kNorm[y] * kNorm[x])); },
-            [&](int y, int x, Vec v) INLINED { taps[R * R - 1 - (R * y + x)] = v; });
-        for (Index lane = 0; lane < std::min<Index>(kLanes, filters_.inputs - c); ++lane)
-          for (int t = 0; t < R * R; ++t) gradient_.weight[((c + lane) * filters_.outputs + out) * R * R + t] = taps[t][lane];
-      }
-    }
+    for (Index out = 0; memory_ && out < f_.outputs; ++out)
+      for (Index c = 0; c < f_.inputs; c += kLanes)
+        points_to_gradient<R>(*correlation_.filters, out, c, sums_.at(0, out, c), sums_.stride, correlation_.gradient);
   }
 
  private:
-  Index compute(Index y) override {
-    const Index rows = std::min(band_, tiled_.bottom - y), tiles = rows / M * across_;
-    const Index batch = ceil_div(tiles, ceil_div(tiles, kBatch));
-    input_->at(std::min(y + rows + R / 2, shape.height) - 1, tiled_.left);  // upstream work, in one go
-    for (Index row = y; row < y + rows; ++row) add_bias_gradient(row);
-    for (Index first = 0; first < tiles; first += batch) {
+  // Tiles lie on the image's own grid, so no result depends on how the image is cut into pieces.
+  Window open_inputs() override {
+    tiled_ = inside.aligned(M), across_ = tiled_.width() / M;
+    band_ = std::min(M * std::max<Index>(kBatch / across_, 1), tiled_.height());
+    input_.open({tiled_.top - top_, tiled_.bottom - top_ + R - 1, tiled_.left - left_, tiled_.right - left_ + R - 1}, band_ + R - 1);
+    if (is_sink) forward_input_.open(counted_ = owned.aligned(M), band_);
+    if (is_sink && !memory_) memory_ = Buffer::zeros(sums_.size()), sums_.data = memory_;
+    return tiled_;
+  }
+
+  Index compute(Index first_row) override {
+    const Index y = first_row / M * M, rows = std::min(band_, tiled_.bottom - y), tiles = rows / M * across_;
+    // Upstream work comes first and in one go, since it may need the scratch.
+    input_.at(std::min(y + rows - top_ + R - 1, input_->shape.height) - 1, tiled_.left - left_);
+    if (const Index end = std::min(y + rows, owned.bottom); is_sink && end > owned.top) forward_input_.at(end - 1, owned.left);
+    out_rows_.clear();
+    for (Index i = 0; i < rows && is_read(); ++i) out_rows_.push_back(claim(y + i, tiled_.left));
+
+    // Each point's products overwrite what was last read, which is still in the L1 cache: the forward
+    // input's same point, or else the spread point before.
+    const Index in_size = Batch::size(f_.inputs), out_size = Batch::size(f_.outputs);
+    const Batch products{scratch_.take(is_sink ? in_size + out_size : std::max(in_size, out_size))};
+    const Batch spread{is_sink ? products.data + out_size : products.at(1)};
+    for (Index first = 0, batch = ceil_div(tiles, ceil_div(tiles, kBatch)); first < tiles; first += batch) {
       const Index count = std::min(batch, tiles - first);
-      to_points<Spread>(*input_, R / 2, y, first, count, spread_);
-      if (gradient_.partner) to_points<Evaluate<M>>(*gradient_.partner, 0, y, first, count, products_);
-      multiply_points(count);
-      if (!gradient_.sums_only) from_points(y, first, count);
+      // Calls f(row in the band, column, index in the batch, count) for each run of tiles that lie side by side.
+      auto for_each_run = [&](auto f) INLINED {
+        for_each_segment({0, 0, first, count}, across_, [&](Index tile, Index row, Index column, Index run) INLINED {
+          f(M * row, tiled_.left + M * column, tile, run);
+        });
+      };
+      for_each_run([&](Index row, Index x, Index tile, Index run) {
+        tiles_to_points<Spread, M>(input_, y + row - top_, x - left_, run, spread.from(tile));
+        if (is_sink) evaluate_forward_input(y + row, x, run, products.from(tile));
+      });
+      const Multiplier<kBatch> multiplier(count);
+      for (int point = 0; point < kPoints; ++point) {
+        if (is_sink) multiplier.template correlate<true>(point, products, spread, sums_);
+        if (is_read()) multiplier.convolve(point, spread, weights_, products);
+      }
+      if (is_read()) for_each_run([&](Index row, Index x, Index tile, Index run) { combine(products.from(tile), row, x, run); });
     }
-    return rows;
+    return y + rows - first_row;
   }
 
-  // Calls f(y, x, index in the batch, count) for each run of a batch's tiles that lie side by side.
-  template <class F>
-  ALWAYS_INLINE void for_each_run(Index y, Index first, Index count, F f) const {
-    for_each_segment({0, 0, first, count}, across_, [&](Index tile, Index row, Index column, Index run) INLINED {
-      f(y + M * row, tiled_.left + M * column, tile, run);
-    });
-  }
-
-  // points[point][tile][channel]
-  template <class T>
-  void to_points(Stage& source, Index halo, Index top, Index first, Index count, float* points) const {
-    const Index step = source.pitch, stride = point_pitch(kBatch, step);
-    for_each_run(top, first, count, [&](Index y, Index x, Index tile, Index run) {
-      const float* rows[T::in];
-      for (int i = 0; i < T::in; ++i) rows[i] = source.at(y + i - halo, x - halo);
-      for (Index t = 0; t < run; ++t) {
-        for (Index c = 0; c < step; c += kLanes) {
-          float* to = points + (tile + t) * step + c;
-          transform<T>([&](int i, int j) INLINED { return load(rows[i] + (M * t + j) * step + c); },
-                       [&](int, int, Vec v) INLINED { store(to, v), to += stride; });
-        }
-      }
-    });
-  }
-
-  // The partner's points arrive in products_, and each is used up just before it is overwritten.
-  void multiply_points(Index tiles) {
-    for (int point = 0; point < kPoints; ++point) {
-      const float* spread = spread_ + point * point_pitch(kBatch, in_pitch_);
-      float* product = products_ + point * point_pitch(kBatch, pitch);
-      if (gradient_.partner) {
-        multiply<true>({product, 1, pitch, spread, in_pitch_, sums_ + point * sums_pitch_, in_pitch_, tiles},
-                       filters_.outputs, in_pitch_);
-      }
-      if (!gradient_.sums_only) {
-        const float* weights = filters_.packed + point * point_pitch(filters_.inputs, pitch);
-        multiply({spread, in_pitch_, 1, weights, pitch, product, pitch, filters_.inputs}, tiles, pitch);
+  // Tiles of other pieces count as zero.
+  void evaluate_forward_input(Index y, Index x, Index tiles, const Batch& points) const {
+    const Index begin = std::clamp<Index>((counted_.left - x) / M, 0, tiles);
+    const Index end = counted_.has_row(y) ? std::clamp<Index>((counted_.right - x) / M, begin, tiles) : begin;
+    if (begin < end) tiles_to_points<Evaluate<M>, M>(forward_input_, y, x + M * begin, end - begin, points.from(begin));
+    for (int point = 0; point < kPoints && end - begin < tiles; ++point) {
+      for (Index c = 0; c < pitch; c += kLanes) {
+        std::fill(points.at(point, 0, c), points.at(point, begin, c), 0.f);
+        std::fill(points.at(point, end, c), points.at(point, tiles, c), 0.f);
       }
     }
   }
 
-  void from_points(Index top, Index first, Index count) {
-    const Index step = pitch, stride = point_pitch(kBatch, step);
-    for_each_run(top, first, count, [&](Index y, Index x, Index tile, Index run) {
-      float* rows[M];
-      for (int i = 0; i < M; ++i) rows[i] = slot(y + i, x);
-      for (Index t = 0; t < run; ++t) {
-        for (Index c = 0; c < step; c += kLanes) {
-          const float* from = products_ + (tile + t) * step + c;
-          const Vec bias = load(filters_.bias + c);
-          transform<Combine<M>>([&](int i, int j) INLINED { return load(from + (6 * i + j) * stride); },
-                                [&](int i, int j, Vec v) INLINED { store(rows[i] + (M * t + j) * step + c, v + bias); });
-        }
-      }
-    });
+  __attribute__((noinline)) void combine(const Batch points, Index row, Index x, Index tiles) const {
+    const Index step = pitch;
+    const float* biases = f_.bias;
+    float* rows[M];
+    for (int i = 0; i < M; ++i) rows[i] = out_rows_[row + i] + (x - tiled_.left) * step;
+    for (Index t = 0; t < tiles; ++t)
+      for (Index c = 0; c < step; c += kLanes)
+        points_to_tile<M>(points, t, c, load(biases + c), [&](int i, int j, Vec v) INLINED { store(rows[i] + (M * t + j) * step + c, v); });
   }
 
-  const Index in_pitch_ = input_->pitch, sums_pitch_ = point_pitch(filters_.outputs, in_pitch_);
-  Buffer spread_{kPoints * point_pitch(kBatch, in_pitch_)}, products_{kPoints * point_pitch(kBatch, pitch)}, sums_;
-  Window tiled_{};
+  Reader input_, forward_input_;
+  const Filters& f_;
+  Scratch& scratch_;
+  const Correlation correlation_;
+  const Index top_ = top_padding(f_), left_ = left_padding(f_);
+  const Panels weights_ = panels(f_);
+  Panels sums_{pitch, f_.inputs};
+  Buffer memory_;  // of the sums
+  std::vector<float*> out_rows_;
+  Window tiled_{}, counted_{};
   Index across_ = 0, band_ = 0;  // tiles in a row; rows computed at once
 };
 

@@ -12,16 +12,19 @@ constexpr int kBlockRows = 6, kBlockVectors = 4;
 constexpr int kBlockRows = kLanes == 16 ? 8 : 6, kBlockVectors = 2;
 #endif
 
-// c (+)= a b. Elements of a are broadcast, so it may have any strides; rows of b and c are runs of
-// whole vectors.
+struct Term {
+  const float *a, *b;
+  Index depth;  // columns of a, rows of b
+};
+
+// c (+)= the sum of a b over the terms. Elements of a are broadcast, so it may have any strides;
+// rows of b and c are runs of whole vectors.
 struct Product {
-  const float* a;
-  Index a_row, a_column;
-  const float* b;
-  Index b_row;
+  const Term* terms;
+  Index count;
+  Index a_row, a_column, b_row;
   float* c;
   Index c_row;
-  Index depth;  // columns of a, rows of b
   const float* bias = nullptr;  // if given, added to each row
 };
 
@@ -32,16 +35,19 @@ ALWAYS_INLINE void multiply_block(const Product& p, Index row, Index column) {
     const Vec start = p.bias ? load(p.bias + column + j * kLanes) : Vec{};
     unroll<Rows>([&](auto i) INLINED { sum[i][j] = start; });
   });
-  const float *a = p.a + row * p.a_row, *b = p.b + column;
   const Index a_row = p.a_row, a_column = p.a_column, b_row = p.b_row, c_row = p.c_row;
-  for (Index left = p.depth; left > 0; --left) {
-    Vec right[Vectors];
-    unroll<Vectors>([&](auto j) INLINED { right[j] = load(b + j * kLanes); });
-    unroll<Rows>([&](auto i) INLINED {
-      const Vec factor = splat(a[i * a_row]);
-      unroll<Vectors>([&](auto j) INLINED { sum[i][j] += factor * right[j]; });
-    });
-    a += a_column, b += b_row;
+  for (const Term *term = p.terms, *end = term + p.count; term != end; ++term) {
+    const float *a = term->a + row * a_row, *b = term->b + column;
+    Index left = term->depth;
+    do {
+      Vec right[Vectors];
+      unroll<Vectors>([&](auto j) INLINED { right[j] = load(b + j * kLanes); });
+      unroll<Rows>([&](auto i) INLINED {
+        const Vec factor = splat(a[i * a_row]);
+        unroll<Vectors>([&](auto j) INLINED { sum[i][j] += factor * right[j]; });
+      });
+      a += a_column, b += b_row;
+    } while (--left);
   }
   float* c = p.c + row * c_row + column;
   unroll<Rows * Vectors>([&](auto k) INLINED {
@@ -51,13 +57,14 @@ ALWAYS_INLINE void multiply_block(const Product& p, Index row, Index column) {
 }
 
 template <bool Add, int Rows, int Vectors = kBlockVectors>
-void multiply_rows(const Product& p, Index row, Index column, Index columns, PrefetchQueue& queue) {
-  for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes) {
-    queue.fetch(std::min<Index>(p.depth * kLanes / 24, 32));  // about what memory delivers meanwhile
-    multiply_block<Add, Rows, Vectors>(p, row, column);
-  }
+__attribute__((noinline)) void multiply_rows(const Product product, Index first, Index end, Index column, Index columns) {
+  PrefetchQueue& queue = PrefetchQueue::mine();
+  // About what memory delivers while a block is computed.
+  const Index lines = product.count ? std::min<Index>(product.count * product.terms->depth * kLanes * Vectors / 48, 32) : 0;
+  for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes)
+    for (Index row = first; row < end; row += Rows) queue.fetch(lines), multiply_block<Add, Rows, Vectors>(product, row, column);
   if constexpr (Vectors > 1)
-    if (column < columns) multiply_rows<Add, Rows, Vectors / 2>(p, row, column, columns, queue);
+    if (column < columns) multiply_rows<Add, Rows, Vectors / 2>(product, first, end, column, columns);
 }
 
 // `columns` is rounded up to whole vectors. Rows are shared evenly between blocks, because a block
@@ -65,14 +72,11 @@ void multiply_rows(const Product& p, Index row, Index column, Index columns, Pre
 template <bool Add = false>
 void multiply(const Product& p, Index rows, Index columns) {
   columns = round_up(columns, kLanes);
-  PrefetchQueue& queue = PrefetchQueue::mine();
-  for (int row = 0, blocks = ceil_div(rows, kBlockRows); blocks > 0; --blocks) {
-    const int height = int(rows - row + blocks - 1) / blocks;
-    unroll<kBlockRows>([&](auto i) INLINED {
-      if (height == i + 1) multiply_rows<Add, i + 1>(p, row, 0, columns, queue);
-    });
-    row += height;
-  }
+  const int blocks = ceil_div(rows, kBlockRows), height = int(rows) / blocks, taller = int(rows) % blocks * (height + 1);
+  unroll<kBlockRows>([&](auto i) INLINED {
+    if (height == i && taller) multiply_rows<Add, i + 1>(p, 0, taller, 0, columns);
+    if (height == i + 1) multiply_rows<Add, i + 1>(p, taller, rows, 0, columns);
+  });
 }
 
 // sums[i][j] += a[i] * b[j] lane by lane, summed along rows of `length` that are `pitch` apart.

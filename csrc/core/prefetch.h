@@ -32,6 +32,15 @@ class PrefetchQueue {
     run.next = stop, first_ += stop == run.end;
   }
 
+  // Where the next `lines` begin, for a caller that fetches them itself; or else `idle`.
+  ALWAYS_INLINE const char* take(Index lines, const void* idle) {
+    if (first_ == last_) return static_cast<const char*>(idle);
+    Run& run = runs_[first_ % kCapacity];
+    const std::uintptr_t begin = std::exchange(run.next, run.next + 64 * lines);
+    first_ += run.next >= run.end;
+    return reinterpret_cast<const char*>(begin);
+  }
+
  private:
   static constexpr unsigned kCapacity = 128;
   struct Run {

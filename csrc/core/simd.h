@@ -42,6 +42,29 @@ ALWAYS_INLINE Vec load(const float* from) { return *reinterpret_cast<const Loose
 ALWAYS_INLINE void store(float* to, Vec v) { *reinterpret_cast<LooseVec*>(to) = v; }
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 
+ALWAYS_INLINE Ints lane_numbers() {
+  Ints numbers;
+  unroll<kLanes>([&](auto i) INLINED { numbers[int(i)] = i; });
+  return numbers;
+}
+
+// These touch only the first `count` floats, which is at most a vector. The other lanes load as zero.
+#if defined(__AVX512F__)
+ALWAYS_INLINE Vec load_some(const float* from, Index count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
+ALWAYS_INLINE void store_some(float* to, Vec v, Index count) { _mm512_mask_storeu_ps(to, (1u << count) - 1, v); }
+#else
+ALWAYS_INLINE Vec load_some(const float* from, Index count) {
+  if (count == kLanes) return load(from);
+  Vec v = {};
+  for (int i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+ALWAYS_INLINE void store_some(float* to, Vec v, Index count) {
+  if (count == kLanes) return store(to, v);
+  for (int i = 0; i < count; ++i) to[i] = v[i];
+}
+#endif
+
 // These return b if either operand is NaN.
 ALWAYS_INLINE Vec lesser(Vec a, Vec b) { return a < b ? a : b; }
 ALWAYS_INLINE Vec greater(Vec a, Vec b) { return a > b ? a : b; }
@@ -56,6 +79,33 @@ ALWAYS_INLINE Vec tanh(Vec x) {
   const Vec p = (((1.4333028e-8f * s + 2.12993877e-5f) * s + 3.53707878e-3f) * s + 0.134158597f) * s + 1.f;
   const Vec q = (((8.17188996e-7f * s + 3.35377274e-4f) * s + 2.6034492e-2f) * s + 0.467491859f) * s + 1.f;
   return x * p / q;
+}
+
+// exp(x) - less, for x <= 0. With x = n log 2 + r, it is 2^n (exp(r) - 1) + (2^n - less), which keeps
+// exp(x) - 1 accurate near zero. Adding 1.5 * 2^23 rounds n, and leaves it in the low bits.
+ALWAYS_INLINE Vec exp_negative(Vec x, float less = 0) {
+  x = greater(splat(-60.f), x);  // far from subnormal results, which are slow
+  const Vec shifted = x * 1.44269504f + (0x1.8p23f + 127), n = shifted - (0x1.8p23f + 127);
+  const Vec r = x - n * 0.693147181f, power = Vec(Words(shifted) << 23);
+  const Vec series = ((((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f;
+  return power * (series * r * r + r) + (power - less);
+}
+
+// 1 - tanh^2 would cancel to rounding error where tanh saturates.
+ALWAYS_INLINE Vec tanh_derivative(Vec x) {
+  const Vec decay = exp_negative(-2.f * magnitude(x));
+  return 4.f * decay / ((1.f + decay) * (1.f + decay));
+}
+
+// Lane i of the result is v[lanes[i]].
+ALWAYS_INLINE Vec permute(Vec v, Ints lanes) {
+#if defined(__clang__)
+  Vec result;
+  unroll<kLanes>([&](auto i) INLINED { result[int(i)] = v[lanes[int(i)]]; });
+  return result;
+#else
+  return __builtin_shuffle(v, lanes);
+#endif
 }
 
 // Lane i of the result is lane Pattern::at(i) of a and b laid end to end.

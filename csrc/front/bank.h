@@ -6,13 +6,13 @@
 
 namespace stegfast {
 
-enum class Activation { none, tlu, tanh };
+enum class Truncation { none, tlu, tanh };
 
 // Mirrors stegfast.spec.Bank, with its tensors. Without a weight the filters are the fixed ones.
 struct BankSpec {
-  bool srm, dct, minmax, distinct, normalize;
+  bool linear, dct, minmax, distinct, normalize;
   Index channels;  // per plane; those past the last filter are zero
-  Activation activation;
+  Truncation activation;
   double threshold;
   Geometry geometry;
   Tensor weight, bias;
@@ -49,9 +49,9 @@ class Bank {
         for (Index p = 0; p < chunk.count; p += kLanes) store(values + p, activate(load(values + p) * scale));
       }
     };
-    if (spec_.activation == Activation::tlu) each([=](Vec v) { return clamp(v, threshold); });
-    if (spec_.activation == Activation::tanh) each([=](Vec v) { return threshold * tanh(v); });
-    if (spec_.activation == Activation::none && !spec_.weight) each([](Vec v) { return v; });
+    if (spec_.activation == Truncation::tlu) each([=](Vec v) { return clamp(v, threshold); });
+    if (spec_.activation == Truncation::tanh) each([=](Vec v) { return threshold * tanh(v); });
+    if (spec_.activation == Truncation::none && !spec_.weight) each([](Vec v) { return v; });
   }
 
   auto channel(Index k) const {
@@ -86,10 +86,11 @@ class Bank {
   // After `backward`: adds the chunk's part to the image's gradient.
   void add_image_grad(const Chunk& chunk, const Tensor& image_grad) {
     if (spec_.weight) {
-      multiply({weights_, 1, taps_ + 1, grads_, kPitch, patch_grads_, kPitch, linear_}, taps_, chunk.count);
+      const Term term{weights_, grads_, linear_};
+      multiply({&term, 1, 1, taps_ + 1, kPitch, patch_grads_, kPitch}, taps_, chunk.count);
     } else {
       spec_.dct ? apply_dct<true>(grads_ + kSrm * kPitch, patch_grads_, chunk.count) : patch_grads_.clear();
-      if (spec_.srm || spec_.minmax) apply_srm<true>(grads_, patch_grads_, chunk.count);
+      if (spec_.linear || spec_.minmax) apply_srm<true>(grads_, patch_grads_, chunk.count);
     }
     scatter(patch_grads_, spec_.geometry, chunk, image_grad);
   }
@@ -119,7 +120,7 @@ class Bank {
   // The bias is one more tap, over a patch row of ones.
   void copy_weights() {
     const Tensor& w = spec_.weight;
-    require(linear_ >= kSrm || (spec_.srm && !spec_.minmax), "min/max maps need the 30 SRM filters");
+    require(linear_ >= kSrm || (spec_.linear && !spec_.minmax), "min/max maps need the 30 SRM filters");
     require(!spec_.bias || spec_.bias.count() == linear_, "the bias does not match the weight");
     weights_ = Buffer(linear_ * (taps_ + 1));
     for (Index k = 0; k < linear_; ++k) {
@@ -146,9 +147,9 @@ class Bank {
       }
     };
     if (spec_.weight) {
-      show(!spec_.srm && spec_.minmax ? kSrm : 0, linear_, true);
+      show(!spec_.linear && spec_.minmax ? kSrm : 0, linear_, true);
     } else {
-      if (spec_.srm) show(0, kSrm, true);
+      if (spec_.linear) show(0, kSrm, true);
       if (spec_.dct) show(kSrm, linear_, spec_.distinct);
       // On five samples, frequency 5 is zero, 6 is minus 4, and 7 is minus 3.
       constexpr int alias[8] = {0, 1, 2, 3, 4, 0, 4, 3}, sign[8] = {1, 1, 1, 1, 1, 0, -1, -1};
@@ -165,9 +166,10 @@ class Bank {
   void respond(const Chunk& chunk) {
     gather(image_, spec_.geometry, chunk, patches_);
     if (spec_.weight) {
-      multiply({weights_, taps_ + 1, 1, patches_, kPitch, responses_, kPitch, terms_}, linear_, chunk.count);
+      const Term term{weights_, patches_, terms_};
+      multiply({&term, 1, taps_ + 1, 1, kPitch, responses_, kPitch}, linear_, chunk.count);
     } else {
-      if (spec_.srm || spec_.minmax) apply_srm<false>(patches_, responses_, chunk.count);
+      if (spec_.linear || spec_.minmax) apply_srm<false>(patches_, responses_, chunk.count);
       if (spec_.dct) apply_dct<false>(patches_, responses_ + kSrm * kPitch, chunk.count);
     }
     if (spec_.minmax) find_extremes(responses_, responses_ + linear_ * kPitch, chunk.count);
@@ -187,14 +189,9 @@ class Bank {
         store(to + p, add ? load(to + p) + grad : grad);
       }
     };
-    if (spec_.activation == Activation::none) each([](Vec, Vec g) { return g; });
-    if (spec_.activation == Activation::tlu) each([=](Vec v, Vec g) { return magnitude(v) <= bound ? g : Vec{}; });
-    if (spec_.activation == Activation::tanh) {
-      each([=](Vec v, Vec g) {
-        const Vec t = tanh(v * scale);
-        return g * threshold * (1.f - t * t);
-      });
-    }
+    if (spec_.activation == Truncation::none) each([](Vec, Vec g) { return g; });
+    if (spec_.activation == Truncation::tlu) each([=](Vec v, Vec g) { return magnitude(v) <= bound ? g : Vec{}; });
+    if (spec_.activation == Truncation::tanh) each([=](Vec v, Vec g) { return g * threshold * tanh_derivative(v * scale); });
   }
 
   const BankSpec& spec_;

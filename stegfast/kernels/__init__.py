@@ -1,9 +1,21 @@
-"""Launchers: they allocate outputs and pass pointers and sizes. Policy lives in `stegfast.ops`."""
+"""Launchers: they allocate outputs and pass pointers and sizes. Policy lives in `stegfast.plan`."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Parameters(NamedTuple):
+    """What an epilogue reads beside its feature map. Each is a tensor, its slot or its gradient, or None."""
+
+    bias: Any = None
+    mean: Any = None
+    variance: Any = None
+    norm_weight: Any = None
+    norm_bias: Any = None
+    keep: Any = None  # (N, C, 1, 1): dropout's multiplier
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = True) -> Tensor:
@@ -14,17 +26,3 @@ def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_la
 
 def as_taps(parameter: Tensor | None) -> Tensor | None:
     return None if parameter is None else parameter.float().contiguous()
-
-
-def norm_gradients(
-    sums: Tensor, variance: Tensor, norm_weight: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of BatchNorm's mean, variance, weight and bias.
-
-    `sums` is (2, C): those of g and g (u - mean), with u the input and g the output's gradient.
-    """
-    total, centred = sums.float()
-    inverse = (variance.float() + eps).rsqrt()
-    slope = -inverse if norm_weight is None else -inverse * norm_weight
-    weight_grad = centred * inverse
-    return total * slope, weight_grad * slope * inverse / 2, weight_grad, total.clone()

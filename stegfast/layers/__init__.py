@@ -1,8 +1,9 @@
 """Thin modules over `stegfast.functional`."""
 
-from .blocks import ConvBlock, ConvStack
+from .blocks import ConvBlock
 from .plain import TLU, SpatialPyramidPool
 from .residuals import FilterBank, JointResiduals, SRMResiduals
+from .stack import ConvStack
 
 __all__ = [
     "TLU",

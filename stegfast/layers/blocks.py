@@ -1,12 +1,14 @@
-"""The convolution block, and the container that fuses neighbouring blocks."""
+"""The convolution block."""
 
 import math
 
 from torch import Tensor, nn
 
-from .. import functional, reference
-from ..spec import Bank, Block, Pointwise, check_threshold
-from .residuals import JointResiduals, SRMResiduals, has_hooks
+from .. import reference
+from ..ops.programs import run
+from ..spec import Block, Pointwise, Tape, check_threshold
+from ..spec.steps import Slot
+from .hooks import is_ordinary
 
 
 class ConvBlock(nn.Module):
@@ -48,10 +50,12 @@ class ConvBlock(nn.Module):
         super().__init__()
         if kernel_size < 1 or kernel_size % 2 == 0:
             raise ValueError(f"kernel_size must be odd and positive; got {kernel_size!r}")
+        if pool not in (False, True):
+            raise ValueError(f"pool must be True, for a 2x2 average, or False; got {pool!r}")
         if threshold is not None:
             check_threshold(threshold)
         self.negative_slope, self.threshold = negative_slope, threshold
-        self.activation_first, self.pool = activation_first, pool
+        self.activation_first, self.pool = activation_first, bool(pool)
         self.dropout = nn.Dropout2d(dropout)
         self.depthwise = None
         if separable:
@@ -72,39 +76,39 @@ class ConvBlock(nn.Module):
         threshold = math.inf if self.threshold is None else self.threshold
         return Pointwise(self.negative_slope, threshold, self.activation_first, self.pool)
 
-    def _block(self) -> Block | None:
-        """This call's work, or None if the parts have to be called as modules."""
-        dropout, depthwise, conv, norm = self.dropout, self.depthwise, self.conv, self.norm
-        if not (
-            _is_ordinary(dropout, nn.Dropout2d)
-            and _is_ordinary_conv(conv, 1)
+    def is_fusible(self) -> bool:
+        """Whether its parts need not be called as modules."""
+        depthwise = self.depthwise
+        return (
+            is_ordinary(self.dropout, nn.Dropout2d)
+            and _keeps_size(self.conv, 1)
             and (
                 depthwise is None
-                or (_is_ordinary_conv(depthwise, conv.in_channels) and depthwise.bias is None)
+                or (_keeps_size(depthwise, depthwise.out_channels) and depthwise.bias is None)
             )
-            and (norm is None or _is_ordinary(norm, nn.BatchNorm2d))
-        ):
-            return None
-        block = Block(
-            conv.weight,
-            conv.bias,
-            None if depthwise is None else depthwise.weight,
-            self._pointwise(),
-            dropout=dropout.p if dropout.training else 0.0,
+            and (self.norm is None or is_ordinary(self.norm, nn.BatchNorm2d))
         )
-        return block if norm is None else _with_norm(block, norm)
+
+    def describe(self, tape: Tape, x: Slot) -> Slot:
+        block = Block(
+            weight=self.conv.weight,
+            bias=self.conv.bias,
+            depthwise=None if self.depthwise is None else self.depthwise.weight,
+            pointwise=self._pointwise(),
+            dropout=self.dropout.p if self.dropout.training else 0.0,
+        )
+        return tape.block(x, block if self.norm is None else with_norm(block, self.norm, tape))
 
     def forward(self, x: Tensor) -> Tensor:
-        block = self._block()
-        if block is not None:
-            return functional.conv_block(x, block)
+        if self.is_fusible():
+            tape = Tape(x)
+            return tape.play(run, self.describe(tape, tape.start))
         x = self.dropout(x)
         x = self.conv(x if self.depthwise is None else self.depthwise(x))
-        if self.activation_first:
-            x = reference.activate(x, self._pointwise())
-        x = x if self.norm is None else self.norm(x)
-        if not self.activation_first:
-            x = reference.activate(x, self._pointwise())
+        x = x if self.norm is None or self.activation_first else self.norm(x)
+        for activation in self._pointwise().activations():
+            x = reference.activate(x, activation)
+        x = self.norm(x) if self.norm is not None and self.activation_first else x
         return nn.functional.avg_pool2d(x, 2) if self.pool else x
 
     def extra_repr(self) -> str:
@@ -114,78 +118,29 @@ class ConvBlock(nn.Module):
         )
 
 
-class ConvStack(nn.Sequential):
-    """An `nn.Sequential` that fuses each run of ConvBlocks and BatchNorm2d layers.
-
-    A fixed `JointResiduals` or `SRMResiduals` before a run joins it. A layer with hooks runs alone,
-    so its hooks see what they would in an `nn.Sequential`.
-    """
-
-    def forward(self, input: Tensor) -> Tensor:
-        x = input
-        front: JointResiduals | None = None
-        blocks: list[Block] = []
-        for layer in self:
-            block = _as_block(layer)
-            if block is not None:
-                blocks.append(block)
-                continue
-            x, front, blocks = _run(x, front, blocks), None, []
-            if isinstance(layer, JointResiduals) and _is_fixed_front(layer):
-                front = layer
-            else:
-                x = layer(x)
-        return _run(x, front, blocks)
-
-
-def _run(x: Tensor, front: JointResiduals | None, blocks: list[Block]) -> Tensor:
-    if not blocks:
-        return x if front is None else front(x)
-    bank: Bank | None = None if front is None else front.bank()
-    return functional.conv_blocks(x, blocks, bank)
-
-
-def _is_ordinary(module: nn.Module, kind: type[nn.Module]) -> bool:
-    return type(module) is kind and not has_hooks(module)
-
-
-def _is_ordinary_conv(conv: nn.Conv2d, groups: int) -> bool:
-    if not _is_ordinary(conv, nn.Conv2d):
+def _keeps_size(conv: nn.Conv2d, groups: int) -> bool:
+    if not is_ordinary(conv, nn.Conv2d):
         return False
     half = conv.kernel_size[0] // 2
     geometry = (conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.groups, conv.padding_mode)
     return geometry == ((2 * half + 1, 2 * half + 1), (half, half), (1, 1), (1, 1), groups, "zeros")
 
 
-def _is_fixed_front(layer: JointResiduals) -> bool:
-    ordinary = _is_ordinary(layer, JointResiduals) or _is_ordinary(layer, SRMResiduals)
-    return ordinary and layer.weight is None and layer.out_dtype is None
-
-
-def _as_block(layer: nn.Module) -> Block | None:
-    if isinstance(layer, ConvBlock) and _is_ordinary(layer, ConvBlock):
-        return layer._block()
-    if isinstance(layer, nn.BatchNorm2d) and _is_ordinary(layer, nn.BatchNorm2d):
-        return _with_norm(Block(None), layer)
-    return None
-
-
-def _with_norm(block: Block, norm: nn.BatchNorm2d) -> Block:
-    """Adds a BatchNorm to the block, and counts the batch as its own forward pass would."""
+def with_norm(block: Block, norm: nn.BatchNorm2d, tape: Tape) -> Block:
+    """The block with this BatchNorm, which will count the batch when the tape is played."""
     momentum, mean, variance = norm.momentum, norm.running_mean, norm.running_var
     if norm.training and not norm.track_running_stats:
         mean = variance = None
-    elif norm.training and norm.num_batches_tracked is not None:
-        norm.num_batches_tracked.add_(1)
-        momentum = 1 / float(norm.num_batches_tracked) if momentum is None else momentum
-    return Block(
-        *block[:3],
-        Pointwise(*block.pointwise[:4], norm.eps),
-        norm.weight,
-        norm.bias,
-        mean,
-        variance,
-        norm.training or mean is None,
-        momentum or 0.0,
-        block.dropout,
+    elif norm.training and (counter := norm.num_batches_tracked) is not None:
+        tape.counters.append(counter)
+        if momentum is None:
+            momentum = 1 / (float(counter) + sum(other is counter for other in tape.counters))
+    return block._replace(
+        pointwise=block.pointwise._replace(eps=norm.eps),
+        norm_weight=norm.weight,
+        norm_bias=norm.bias,
+        running_mean=mean,
+        running_var=variance,
+        batch_statistics=norm.training or mean is None,
+        momentum=momentum or 0.0,
     )

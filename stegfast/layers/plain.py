@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import reference
 from ..spec import check_threshold
+from ..spec.steps import Pool, Stencil
 
 
 class TLU(nn.Module):
@@ -22,6 +24,23 @@ class TLU(nn.Module):
 
     def extra_repr(self) -> str:
         return str(self.threshold)
+
+
+class Abs(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.abs()
+
+
+class AveragePool(nn.AvgPool2d):
+    """`nn.AvgPool2d`, with a right gradient on CUDA too; see `reference.average`."""
+
+    def __init__(self, kernel_size: int, stride: int, padding: int = 0) -> None:
+        super().__init__(kernel_size, stride, padding)
+
+    def forward(self, input: Tensor) -> Tensor:
+        stencil = Stencil.of(self.kernel_size, self.stride, self.padding)
+        assert stencil is not None
+        return reference.average(input, Pool(stencil))
 
 
 class SpatialPyramidPool(nn.Module):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import filters, functional, spec
+from .hooks import is_intercepted
 
 
 class _FilterLayer(nn.Module):
@@ -161,8 +162,12 @@ class FilterBank(_FilterLayer):
         self.weight = parameter(weight)
         self.register_parameter("bias", None if bias is None else parameter(bias))
         self.margins = None if margins is None else tuple(margins)
-        bank = spec.dense_bank(self.weight, self.bias, activation, threshold, padding, margins)
-        self.in_channels, self.out_channels = self.weight.shape[1], bank.channels
+        self.out_channels, self.in_channels = self.bank().channels, self.weight.shape[1]
+
+    def bank(self) -> spec.Bank:
+        return spec.dense_bank(
+            self.weight, self.bias, self.activation, self.threshold, self.padding, self.margins
+        )
 
     @classmethod
     def from_conv(cls, conv: nn.Conv2d, activation: str | None = None, threshold: float = 3.0) -> Self:
@@ -180,6 +185,7 @@ class FilterBank(_FilterLayer):
         layer = cls(
             conv.weight, conv.bias, activation, threshold, padding, margins=(top, bottom, left, right)
         )
+        layer.channels_last = not conv.weight.is_contiguous()  # as the convolution's output would be
         # The same objects, so that an optimiser which already holds them keeps working.
         layer.register_parameter("weight", conv._parameters["weight"])
         layer.register_parameter("bias", conv._parameters["bias"])
@@ -202,22 +208,13 @@ class FilterBank(_FilterLayer):
         return f"{tuple(self.weight.shape)}, {super().extra_repr()}"
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
 def _obstacle(conv: nn.Conv2d) -> str | None:
     kind = type(conv)
     if not isinstance(conv, nn.Conv2d):
         return f"it is a {kind.__name__}, not an nn.Conv2d"
     if (kind.forward, kind._conv_forward) != (nn.Conv2d.forward, nn.Conv2d._conv_forward):
         return f"{kind.__name__} has a forward pass of its own"
-    if has_hooks(conv) or "forward" in vars(conv):
+    if is_intercepted(conv):
         return "it has hooks or a replaced forward pass, which would be lost"
     if extra := set(conv.state_dict()) - {"weight", "bias"}:
         return f"it has state besides a weight and a bias: {', '.join(sorted(extra))}"

@@ -1,51 +1,37 @@
 """The five networks that the two papers compare against."""
 
+from collections import OrderedDict
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import filters
 from ..layers import TLU, ConvBlock, ConvStack, FilterBank, SpatialPyramidPool, SRMResiduals
+from ..layers.plain import Abs, AveragePool
+from ..layers.stack import Residual
 from .network import Network, perceptron
 
 
-class Crop(nn.Module):
-    """Drops a margin. After size-keeping convolutions, it leaves what unpadded ones would give."""
-
-    def __init__(self, margin: int) -> None:
-        super().__init__()
-        self.margin = margin
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x[..., self.margin : -self.margin, self.margin : -self.margin]
-
-
-class Residual(ConvStack):
-    def forward(self, input: Tensor) -> Tensor:
-        return input + super().forward(input)
-
-
-class Abs(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.abs()
-
-
 def _average_5() -> nn.Module:
-    return nn.AvgPool2d(5, 2, padding=2)
+    return AveragePool(5, 2, padding=2)
 
 
 def ye() -> Network:
-    """Ye, Ni and Yi, 2017."""
-    conv = partial(ConvBlock, norm=False)
+    """Ye, Ni and Yi, 2017. Each `gap` keeps the later layers' numbers, which weights files hold."""
+    gap = nn.Identity
+
+    def conv(inputs: int, outputs: int, size: int = 3) -> nn.Module:
+        return nn.Sequential(OrderedDict(conv=nn.Conv2d(inputs, outputs, size), relu=nn.ReLU()))
+
     features = ConvStack(
         SRMResiduals(padding="valid", normalize=False, trainable=True),
         *(conv(30, 30) for _ in range(3)),
-        Crop(3),
+        gap(),
         nn.AvgPool2d(2),
-        *(layer for inputs in (30, 32, 32) for layer in (conv(inputs, 32, 5), Crop(2), nn.AvgPool2d(3, 2))),
+        *(layer for inputs in (30, 32, 32) for layer in (conv(inputs, 32, 5), gap(), nn.AvgPool2d(3, 2))),
         conv(32, 16),
-        Crop(1),
+        gap(),
         nn.Conv2d(16, 16, 3, stride=3),
         nn.ReLU(),
     )

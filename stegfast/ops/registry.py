@@ -1,51 +1,150 @@
-"""What every op's registration shares."""
+"""What every op's registration shares. An op takes a record of settings and tensors, and gives tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence, Set
+from itertools import compress
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+
+from ..spec.codec import flatten, record, unflatten
+
+Kernel = Callable[..., Sequence[Tensor]]  # (settings, *tensors)
+Tensors = Sequence[Tensor | None]
 
 # torch.library.custom_op would be shorter, but its first call spends over a second importing dynamo.
 _library = torch.library.Library("stegfast", "DEF")
 
 
+@record
+class Wanted(NamedTuple):
+    """A backward op's settings. An op cannot return None, so it returns only the wanted gradients."""
+
+    settings: Any
+    inputs: tuple[bool, ...]
+
+    def among(self, tensors: Tensors) -> list[Tensor]:
+        return [t for t, wanted in zip(tensors, self.inputs, strict=True) if wanted and t is not None]
+
+
+class Derivative(NamedTuple):
+    """`run` and `fake` take a `Wanted`, the outputs' gradients, the inputs, and the outputs to `keep`.
+
+    An op with several outputs says which inputs each one `depends` on, so that what eager torch would
+    leave without a gradient gets None here too, and not zeros.
+    """
+
+    run: Kernel
+    fake: Kernel
+    keep: Callable[[Any, Sequence[Tensor]], Sequence[Tensor]] = lambda settings, outputs: ()
+    depends: Callable[[Any], Sequence[Set[int]]] | None = None
+
+
+def _define(name: str) -> Any:
+    _library.define(f"{name}(Tensor[] tensors, str structure, float[] numbers) -> Tensor[]")
+    return getattr(torch.ops.stegfast, name).default
+
+
+def _encode(settings: Any, tensors: Tensors) -> tuple[list[Tensor], str, list[float]]:
+    """Autograd overlooks a list that holds a None, so the settings say where the Nones were."""
+    present = tuple([t is not None for t in tensors])
+    return [t for t in tensors if t is not None], *flatten((settings, present))
+
+
+def decode(tensors: Sequence[Tensor], structure: str, numbers: list[float]) -> tuple[Any, list[Any]]:
+    (settings, present), given = unflatten(structure, tuple(numbers)), iter(tensors)
+    return settings, [next(given) if here else None for here in present]
+
+
+def _decoding(kernel: Kernel) -> Callable[..., list[Tensor]]:
+    def run(*arguments: Any) -> list[Tensor]:
+        settings, tensors = decode(*arguments)
+        return list(kernel(settings, *tensors))
+
+    return run
+
+
 def _no_derivative(ctx: Any, *grads: Any) -> NoReturn:
     raise RuntimeError(
-        "stegfast's kernels have first derivatives only, and none in a graph exported under no_grad. "
+        "stegfast's kernels have first derivatives only. "
         'For others, run the forward pass under stegfast.backend("reference").'
     )
 
 
-def register(
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    backward: Callable[..., Any] = _no_derivative,
-    setup_context: Callable[..., None] | None = None,
-) -> Callable[..., Any]:
+def register(name: str, run: Kernel, fake: Kernel, derivative: Derivative | None = None) -> Kernel:
     """Defines an op, and returns a function that calls it, or goes round the dispatcher when it may."""
-    name = _library.define(schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"stegfast::{name}", fake, lib=_library)
-    torch.library.register_autograd(f"stegfast::{name}", backward, setup_context=setup_context, lib=_library)
-    op = getattr(torch.ops.stegfast, name).default
+    op = _define(name)
+    _library.impl(name, _decoding(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(op, _decoding(fake), lib=_library)
+    if derivative is None:
+        torch.library.register_autograd(op, _no_derivative, lib=_library)
+        direct = None
+    else:
+        direct = _differentiable(name, op, run, derivative)
 
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        output = run(*arguments)
-        if setup_context is not None:
-            setup_context(ctx, arguments, output)
-        return output
+    def call(settings: Any, *tensors: Tensor | None) -> Sequence[Tensor]:
+        if is_plain_call(tensors):
+            if not needs_grad(tensors):
+                return run(settings, *tensors)
+            if direct is not None:
+                return direct.apply(settings, *tensors)
+        return op(*_encode(settings, tensors))
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    direct: Any = type(f"stegfast_{name}_", (torch.autograd.Function,), methods)
+    return call
 
-    def call(*arguments: Any) -> Any:
-        if not is_plain_call(arguments[0]):
-            return op(*arguments)
-        if not torch.is_grad_enabled():
-            return run(*arguments)
-        return (op if setup_context is None else direct.apply)(*arguments)
+
+def _differentiable(name: str, op: Any, run: Kernel, derivative: Derivative) -> Any:
+    """Registers the op's derivative, and returns the same as an autograd Function."""
+    backward_op = register(f"{name}_backward", derivative.run, derivative.fake)
+
+    def save(ctx: Any, settings: Any, tensors: Tensors, outputs: Sequence[Tensor]) -> None:
+        wanted = {i for i, t in enumerate(tensors) if t is not None and t.requires_grad}
+        ctx.settings, ctx.inputs = settings, range(len(tensors))
+        ctx.sources = (
+            [wanted & each for each in derivative.depends(settings)] if derivative.depends else [wanted]
+        )
+        ctx.mark_non_differentiable(
+            *(out for out, sources in zip(outputs, ctx.sources, strict=True) if not sources)
+        )
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, *derivative.keep(settings, outputs))
+
+    def differentiate(ctx: Any, grads: Tensors) -> list[Tensor | None]:
+        reached = set().union(
+            *(each for grad, each in zip(grads, ctx.sources, strict=True) if grad is not None)
+        )
+        wanted = Wanted(ctx.settings, tuple(i in reached for i in ctx.inputs))
+        found = iter(backward_op(wanted, *grads, *ctx.saved_tensors) if reached else ())
+        return [next(found) if needed else None for needed in wanted.inputs]
+
+    def forward(ctx: Any, settings: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        outputs = tuple(run(settings, *tensors))
+        save(ctx, settings, tensors, outputs)
+        return outputs
+
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        settings, tensors = decode(*inputs)
+        ctx.present = [t is not None for t in tensors]
+        save(ctx, settings, tensors, output)
+
+    def backward(ctx: Any, grads: Sequence[Tensor]) -> tuple[list[Tensor | None], None, None]:
+        return list(compress(differentiate(ctx, grads), ctx.present)), None, None
+
+    torch.library.register_autograd(op, backward, setup_context=setup, lib=_library)
+    methods = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(lambda ctx, *grads: (None, *differentiate(ctx, grads))),
+    }
+    return type(f"stegfast_{name}_", (torch.autograd.Function,), methods)
+
+
+def register_composite(name: str, run: Kernel) -> Kernel:
+    """An op that is made of others. Dynamo sees one call, and does not trace the Python behind it."""
+    op = _define(name)
+    _library.impl(name, _decoding(run), "CompositeImplicitAutograd")
+
+    def call(settings: Any, *tensors: Tensor | None) -> Sequence[Tensor]:
+        return op(*_encode(settings, tensors)) if torch.compiler.is_compiling() else run(settings, *tensors)
 
     return call
 
@@ -54,23 +153,11 @@ def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def is_plain_call(x: Tensor) -> bool:
-    """Whether nothing watches this call, so that it may skip the dispatcher's tens of microseconds."""
-    return (
-        not torch.compiler.is_compiling() and type(x) is Tensor and not torch._C._len_torch_dispatch_stack()
-    )
+def is_plain_call(tensors: Tensors) -> bool:
+    """Whether nothing watches this call, so that it may skip the dispatcher's tens of microseconds.
 
-
-def wanted_only(grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor]:
-    """An op cannot return None, so a backward op returns only the gradients that were asked for."""
-    return [grad for grad, want in zip(grads, wanted, strict=True) if want and grad is not None]
-
-
-def in_places(grads: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """The inverse of `wanted_only`."""
-    remaining = iter(grads)
-    return [next(remaining) if want else None for want in wanted]
-
-
-def fake_grads(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t in wanted_only(tensors, wanted)]
+    The dispatcher is also what resolves a lazily negated view.
+    """
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    return all(t is None or (type(t) in (Tensor, torch.nn.Parameter) and not t.is_neg()) for t in tensors)

@@ -30,7 +30,7 @@ class Matrices:
         aliases = np.array([sign * np.eye(5)[alias] for alias, sign in filters.DCT_ALIASES])
         srm, dct, extremes = np.split(np.eye(RESPONSES.value), [FIRST_DCT.value, FIRST_EXTREME.value])
         dct = dct if bank.distinct else np.kron(aliases, aliases) @ dct
-        channels = np.concatenate([srm] * bank.srm + [dct] * bank.dct + [extremes] * bank.minmax)
+        channels = np.concatenate([srm] * bank.linear + [dct] * bank.dct + [extremes] * bank.minmax)
         steps = {
             "srm": filters.srm(normalize=False).flatten(1).numpy(),
             "across": np.kron(np.eye(5), basis),

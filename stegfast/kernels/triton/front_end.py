@@ -22,17 +22,18 @@ def _layout(x: Tensor, bank: Bank, weight: Tensor | None, channels_last: bool, a
     depth, rows, columns = (1, 5, 5) if weight is None else weight.shape[1:]
     if (x.shape[2] + 8) * (x.shape[3] + 8) > 2**30:
         raise ValueError(f"the Triton kernels take planes of up to 2^30 pixels; got {tuple(x.shape[2:])}")
-    treatment = (
-        bank.activation,
-        float(bank.threshold),
-        bank.top,
-        bank.bottom,
-        bank.left,
-        bank.right,
-        bank.reflect,
-    )
     return Layout(
-        bank.channels, *treatment, depth, rows, columns, x.shape[1] // depth, channels_last, aligned
+        channels=bank.channels,
+        activation=bank.activation,
+        threshold=float(bank.threshold),
+        **bank.margins._asdict(),
+        reflect=bank.reflect,
+        depth=depth,
+        rows=rows,
+        columns=columns,
+        planes=x.shape[1] // depth,
+        channels_last=channels_last,
+        aligned=aligned,
     )
 
 
@@ -44,14 +45,14 @@ def _blocks(layout: Layout, residuals: Tensor, kind: str) -> int:
 def _dense_arguments(bank: Bank, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, dict[str, Any]]:
     last = weight.new_zeros(len(weight)) if bias is None else bias
     weights = torch.cat([weight.flatten(1).float(), last[:, None].float()], 1)
-    hidden = filters.SRM_CHANNELS * (bank.minmax and not bank.srm)
+    hidden = filters.SRM_CHANNELS * (bank.minmax and not bank.linear)
     return weights, {"FILTERS": len(weight), "HIDDEN": hidden, "MINMAX": bank.minmax}
 
 
 def residuals(
     x: Tensor, bank: Bank, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, channels_last: bool
 ) -> Tensor:
-    out = allocate(x, bank.output_shape(x, weight), dtype, channels_last)
+    out = allocate(x, bank.output_shape(x.shape, weight), dtype, channels_last)
     aligned = not channels_last and out.shape[2] * out.shape[3] % 8 == 0
     x, layout = x.contiguous(), _layout(x, bank, weight, channels_last, aligned)
     if weight is None:

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from ...spec import Link, Pointwise
-from .. import allocate, norm_gradients
+from ...spec import Pointwise
+from .. import Parameters, allocate
 from .launch import MAX_PARTS, TILES, Tile, kernel, launch
 from .pixels import clamp
 
@@ -36,7 +36,8 @@ def _plan(z: Tensor, settings: Pointwise, pixels: int) -> tuple[Settings, Tile, 
     channels, tile = z.shape[1], TILES["normalization"]
     span = min(triton.next_power_of_2(channels), 128)
     tile = tile._replace(size=tile.size // span)
-    plan = Settings(float(settings.slope), float(settings.threshold), *settings[2:], channels, span)
+    settings = settings._replace(slope=float(settings.slope), threshold=float(settings.threshold))
+    plan = Settings(**settings._asdict(), channels=channels, span=span)
     return plan, tile, len(z) * cdiv(pixels, tile.size), cdiv(channels, span)
 
 
@@ -44,8 +45,8 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _parameters(bias: Tensor | None, link: Link) -> list[Tensor | None]:
-    return [None if t is None else t.contiguous() for t in (bias, *link[1:6])]
+def _dense(parameters: Parameters) -> list[Tensor | None]:
+    return [None if t is None else t.contiguous() for t in parameters]
 
 
 def moments(z: Tensor, bias: Tensor | None, settings: Pointwise) -> tuple[Tensor, Tensor]:
@@ -62,25 +63,21 @@ def moments(z: Tensor, bias: Tensor | None, settings: Pointwise) -> tuple[Tensor
     return mean, variance
 
 
-def pointwise(z: Tensor, bias: Tensor | None, link: Link) -> Tensor:
-    assert link.pointwise is not None
-    out = allocate(z, link.output_shape(z.shape), z.dtype)
-    plan, tile, blocks, spans = _plan(z, link.pointwise, out.shape[2] * out.shape[3])
-    launch(
-        _forward, (blocks, spans), tile, _channels_last(z), out, *_parameters(bias, link), *z.shape[2:], plan
-    )
+def pointwise(z: Tensor, parameters: Parameters, settings: Pointwise) -> Tensor:
+    out = allocate(z, (*z.shape[:2], z.shape[2] >> settings.pool, z.shape[3] >> settings.pool), z.dtype)
+    plan, tile, blocks, spans = _plan(z, settings, out.shape[2] * out.shape[3])
+    launch(_forward, (blocks, spans), tile, _channels_last(z), out, *_dense(parameters), *z.shape[2:], plan)
     return out
 
 
 def pointwise_backward(
-    grad: Tensor, z: Tensor, bias: Tensor | None, link: Link, batch_statistics: bool
-) -> list[Tensor | None]:
-    """The gradients of z, the bias and the link's first five tensors."""
-    assert link.pointwise is not None
+    grad: Tensor, z: Tensor, parameters: Parameters, settings: Pointwise, batch_statistics: bool
+) -> tuple[Tensor, Parameters]:
+    """The gradients of z and of the parameters."""
     pixels = z.shape[2] * z.shape[3]
-    plan, tile, blocks, spans = _plan(z, link.pointwise, pixels)
+    plan, tile, blocks, spans = _plan(z, settings, pixels)
     z_grad = allocate(z, z.shape, z.dtype)
-    inputs = _channels_last(z), _channels_last(grad), *_parameters(bias, link)
+    inputs = _channels_last(z), _channels_last(grad), *_dense(parameters)
 
     def sweep(sums: Tensor | None, out: Tensor | None) -> Tensor:
         parts = z.new_empty((min(blocks, MAX_PARTS), 3, plan.channels), dtype=torch.float32)
@@ -88,13 +85,15 @@ def pointwise_backward(
         launch(_backward, (len(parts), spans), tile, *inputs, sums, out, parts, *sizes, plan)
         return parts.sum(0)
 
-    sums = sweep(sweep(None, None) if batch_statistics else None, z_grad)
-    norm = (
-        [None] * 4
-        if link.variance is None
-        else norm_gradients(sums[:2], link.variance, link.norm_weight, plan.eps)
+    total, centred, bias = sweep(sweep(None, None) if batch_statistics else None, z_grad)
+    if parameters.variance is None:
+        return z_grad, Parameters(bias.clone())
+    inverse = (parameters.variance.float() + plan.eps).rsqrt()
+    slope = -inverse if parameters.norm_weight is None else -inverse * parameters.norm_weight
+    weight = centred * inverse
+    return z_grad, Parameters(
+        bias.clone(), total * slope, weight * slope * inverse / 2, weight, total.clone()
     )
-    return [z_grad, sums[2].clone(), *norm, None]
 
 
 @triton.jit

@@ -1,0 +1,132 @@
+// The 36 matrix products of Winograd's method. They are small, so their operands are laid out to
+// make every stride a constant: a block's set-up would otherwise cost as much as its arithmetic.
+#pragma once
+
+#include "../core/gemm.h"
+
+namespace stegfast::winograd {
+
+constexpr int kPoints = 36;
+// The block of a product that stays in registers.
+constexpr int kRows = kLanes == 16 ? 12 : kBlockRows, kVectors = kBlockVectors, kPanel = kVectors * kLanes;
+
+// Transformed tiles: [vector of channels][point][tile][lane], with room for one point before the
+// first. The spare floats put neighbouring points, and vectors, on different cache sets.
+template <int Tiles>
+struct Points {
+  static constexpr Index kPoint = Tiles * kLanes + 16, kVector = (kPoints + 1) * kPoint / 1024 * 1024 + 1024 + 23 * 16;
+  static Index size(Index channels) { return ceil_div(channels, kLanes) * kVector; }
+
+  float* at(Index point, Index tile = 0, Index channel = 0) const { return data + channel / kLanes * kVector + point * kPoint + tile * kLanes; }
+  Points from(Index tile) const { return {at(0, tile)}; }
+
+  float* data;
+};
+
+// Transformed weights, or the sums of their gradient: [point][panel of columns][row][column].
+struct Panels {
+  Panels(Index rows, Index columns, float* data = nullptr)
+      : rows(rows), columns(round_up(columns, kLanes)), stride(round_up(rows * this->columns, 32) + 16), data(data) {}
+
+  Index size() const { return kPoints * stride; }
+  float* at(Index point, Index row = 0, Index column = 0) const {
+    const Index first = column / kPanel * kPanel;
+    return data + point * stride + first * rows + row * std::min<Index>(kPanel, columns - first) + column - first;
+  }
+
+  Index rows, columns, stride;
+  float* data;
+};
+
+// Calls f(Vectors, column) for each panel, with its width in vectors as a compile-time number.
+template <class F>
+ALWAYS_INLINE void for_each_panel(Index columns, F f) {
+  Index column = 0;
+  for (; column + kPanel <= columns; column += kPanel) f(std::integral_constant<int, kVectors>(), column);
+  unroll<kVectors - 1>([&](auto v) INLINED {
+    if (columns - column == (v + 1) * kLanes) f(std::integral_constant<int, v + 1>(), column);
+  });
+}
+
+// One step of a product: sum[i][j] += a[i * ARow] * b[j * BVector]. Each also fetches a line of `ahead`.
+template <Index ARow, Index BVector, int Rows, int Vectors>
+ALWAYS_INLINE void accumulate(Vec (&sum)[Rows][Vectors], const float* a, const float* b, const char*& ahead) {
+  __builtin_prefetch(ahead, 0, 2), ahead += 4 * kLanes;
+  Vec right[Vectors];
+  unroll<Vectors>([&](auto j) INLINED { right[j] = load(b + j * BVector); });
+  unroll<Rows>([&](auto i) INLINED {
+    const Vec factor = splat(a[i * ARow]);
+    unroll<Vectors>([&](auto j) INLINED { sum[i][j] += factor * right[j]; });
+  });
+}
+
+template <int Tiles, int Rows, int Vectors>
+__attribute__((noinline)) void convolve_block(const float* a, const float* b, float* c, Index depth, const char* ahead) {
+  Vec sum[Rows][Vectors] = {};
+  for (; depth > 0; depth -= kLanes, a += Points<Tiles>::kVector) {
+    const float *lane = a, *end = a + std::min<Index>(depth, kLanes);
+    do accumulate<kLanes, kLanes>(sum, lane, b, ahead), b += Vectors * kLanes;
+    while (++lane != end);
+  }
+  unroll<Rows * Vectors>([&](auto k) INLINED {
+    store(c + k % Vectors * Points<Tiles>::kVector + k / Vectors * kLanes, sum[k / Vectors][k % Vectors]);
+  });
+}
+
+template <int Tiles, int Rows, int Vectors, bool Add>
+__attribute__((noinline)) void correlate_block(const float* a, const float* b, float* c, Index tiles, const char* ahead) {
+  Vec sum[Rows][Vectors] = {};
+  const float* end = a + tiles * kLanes;
+  do accumulate<1, Points<Tiles>::kVector>(sum, a, b, ahead), b += kLanes;
+  while ((a += kLanes) != end);
+  unroll<Rows * Vectors>([&](auto k) INLINED {
+    const Vec v = sum[k / Vectors][k % Vectors];
+    store(c + k * kLanes, Add ? load(c + k * kLanes) + v : v);
+  });
+}
+
+// Multiplies each point of a batch of tiles. Tiles are shared evenly between blocks, because a
+// block of one or two rows would wait on the latency of its own sums.
+template <int Tiles>
+class Multiplier {
+ public:
+  explicit Multiplier(Index tiles) : tiles_(tiles), blocks_(ceil_div(tiles, kRows)), height_(tiles / blocks_), taller_(tiles % blocks_) {}
+
+  // out[tile][column] = the sum over rows of in[tile][row] * weights[row][column]
+  void convolve(int point, const Points<Tiles>& in, const Panels& weights, const Points<Tiles>& out) const {
+    const float* panel = weights.at(point);
+    for_each_panel(weights.columns, [&](auto vectors, Index column) INLINED {
+      static constexpr auto kernels = convolvers<vectors>(std::make_integer_sequence<int, kRows>());
+      for (Index block = 0, tile = 0; block < blocks_; ++block) {
+        const Index rows = height_ + (block < taller_);
+        kernels[rows - 1](in.at(point, tile), panel, out.at(point, tile, column), weights.rows, queue_.take(weights.rows * kLanes / 16, panel));
+        tile += rows;
+      }
+      panel += weights.rows * vectors * kLanes;
+    });
+  }
+
+  // sums[row][column] (+)= the sum over tiles of left[tile][row] * right[tile][column], for whole vectors of rows.
+  template <bool Add>
+  void correlate(int point, const Points<Tiles>& left, const Points<Tiles>& right, const Panels& sums) const {
+    float* to = sums.at(point);
+    for_each_panel(sums.columns, [&](auto vectors, Index column) INLINED {
+      constexpr int rows = kLanes * vectors <= kRows * kVectors ? kLanes : kLanes / 2;
+      for (Index row = 0; row < sums.rows; row += rows, to += rows * vectors * kLanes) {
+        correlate_block<Tiles, rows, vectors, Add>(left.at(point, 0, row) + row % kLanes, right.at(point, 0, column), to, tiles_,
+                                                   queue_.take(tiles_ * kLanes / 16, to));
+      }
+    });
+  }
+
+ private:
+  template <int Vectors, int... I>
+  static constexpr auto convolvers(std::integer_sequence<int, I...>) {
+    return std::array{convolve_block<Tiles, I + 1, Vectors>...};
+  }
+
+  const Index tiles_, blocks_, height_, taller_;
+  PrefetchQueue& queue_ = PrefetchQueue::mine();
+};
+
+}  // namespace stegfast::winograd

@@ -1,0 +1,102 @@
+"""Runs a program by its plan, on the back end that suits the call."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import backends, reference, spec
+from ..plan import Mode, Plan, Run, plan
+from ..spec.codec import record
+from ..spec.steps import Conv, Front, Norm, Program, Slot
+from .epilogue import epilogue
+from .registry import needs_grad, register_composite
+from .residuals import Residuals, residuals_op
+from .sweep import sweep
+
+
+@record
+class Call(NamedTuple):
+    program: Program
+    dtype: torch.dtype  # of the outputs
+    backend: str  # "auto" follows the tensors, since a saved graph may change device
+
+    def plan(self, tensors: Sequence[Tensor]) -> Plan:
+        first, name = self.program.steps[0], backends.following(self.backend, tensors[0])
+        image_gradient = isinstance(first.op, Front) and needs_grad(tensors[:1])
+        return plan(
+            self.program, Mode(name, needs_grad(tensors), image_gradient, forced=self.backend != "auto")
+        )
+
+
+def run(program: Program, tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """`reference.run` on the kernels. The first tensor is a feature map or an image."""
+    if backends.resolve(tensors[0], dtype) == "reference":
+        return reference.run(program, tensors, dtype)
+    results = _program_op(Call(program, dtype, backends.choice.name), *tensors)
+    outputs = len(program.outputs)
+    if len(results) > outputs:
+        _update_running_statistics(program, tensors, results[outputs:])
+    return list(results[:outputs])
+
+
+def _update_running_statistics(
+    program: Program, tensors: Sequence[Tensor], statistics: Sequence[Tensor]
+) -> None:
+    values, shapes = (
+        dict(zip(program.inputs, tensors, strict=True)),
+        program.shapes([t.shape for t in tensors]),
+    )
+    norms = [
+        (step.op, shapes[step.source])
+        for step in program.steps
+        if isinstance(step.op, Norm) and step.op.batch
+    ]
+    with torch.no_grad():
+        for (norm, (images, _, height, width)), mean, variance in zip(
+            norms, statistics[::2], statistics[1::2], strict=True
+        ):
+            if norm.mean is not None and norm.variance is not None and images > 0:
+                count = images * height * width
+                for running, value in (
+                    (values[norm.mean], mean),
+                    (values[norm.variance], variance * (count / (count - 1))),
+                ):
+                    running.lerp_(value.to(running.dtype), norm.momentum)
+
+
+def _execute(call: Call, *tensors: Tensor) -> list[Tensor]:
+    """The program's outputs, and then its batch statistics."""
+    program, chosen = call.program, call.plan(tensors)
+    values = dict(zip(program.inputs, tensors, strict=True))
+    if needs_grad(tensors):  # a training pass may move the running statistics before this one's backward pass
+        for norm in (step.op for step in program.steps if isinstance(step.op, Norm) and not step.op.batch):
+            values |= {slot: values[slot].clone() for slot in (norm.mean, norm.variance) if slot is not None}
+    for part, spent in zip(chosen.runs, chosen.spent, strict=True):
+        values.update(zip(part.program.outputs, _launch(call, part, values), strict=True))
+        for slot in spent:
+            del values[slot]
+    for slot in program.outputs:
+        values[slot] = values[slot].to(call.dtype)
+    return [values[slot].contiguous() if slot in program.planar else values[slot] for slot in chosen.outputs]
+
+
+def _launch(call: Call, part: Run, values: dict[Slot, Tensor]) -> Sequence[Tensor]:
+    if part.kernel == "sweep":
+        return sweep(part, values)
+    if part.kernel == "epilogue":
+        return epilogue(part, values)
+    (step,) = part.program.steps
+    op, x = step.op, values[step.source]
+    if isinstance(op, Front):
+        dtype = call.dtype if backends.following(call.backend, x) == "triton" else torch.float32
+        taps = [None if slot is None else values[slot] for slot in (op.weight, op.bias)]
+        return residuals_op(Residuals(op.bank, dtype, True, call.backend), x, *taps)
+    if isinstance(op, Conv):
+        x = x if spec.autocast_dtype(x) else x.to(values[op.weight].dtype)
+        values = values | {step.source: x.contiguous(memory_format=torch.channels_last)}
+    return [reference.apply(step, values, call.dtype)]
+
+
+_program_op = register_composite("program", _execute)
