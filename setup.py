@@ -1,8 +1,10 @@
 """Compiles csrc/ once per instruction set. Each build is a module of its own, so the linker
-cannot hand one set's code to another, and none links libtorch."""
+cannot hand one set's code to another, and none links libtorch. Where GCC or Clang cannot be run, the
+package installs without them, and says so when it is imported."""
 
 import copy
 import platform
+import subprocess
 from glob import glob
 
 from pybind11.setup_helpers import Pybind11Extension, build_ext
@@ -20,6 +22,24 @@ class BuildEachApart(build_ext):
     def finalize_options(self):
         super().finalize_options()
         self.parallel = self.parallel or True
+
+    def build_extensions(self):
+        if self.has_compiler():
+            super().build_extensions()
+        else:
+            self.warn("found neither GCC nor Clang, so stegfast will run on its slower plain-torch reference")
+            self.extensions = []
+
+    def has_compiler(self):
+        """A compiler that is there but fails on our source is an error, and is not hidden."""
+        try:
+            for command in (self.compiler.compiler_so, self.compiler.compiler_cxx):  # MSVC has neither
+                subprocess.run(
+                    [*command, "-xc++", "-fsyntax-only", "-"], input=b"#include <array>", check=True
+                )
+        except (AttributeError, OSError, subprocess.CalledProcessError):
+            return False
+        return True
 
     def build_extension(self, extension):
         apart = copy.copy(self)  # the modules share a source file, and must not share its object
