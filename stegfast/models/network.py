@@ -14,6 +14,8 @@ from ..spec import check_rank
 class Network(nn.Module):
     """`head(pool(features(x)))`: gray images on the 0..255 scale to (N, 2) logits, where 1 is stego.
 
+    `init` draws the weights of convolutions and linear layers afresh, but for frozen ones.
+
     Attributes:
         name, options: the arguments of `create`.
         card: facts about the weights, which `save` and `load` carry along.
@@ -36,9 +38,9 @@ class Network(nn.Module):
         self.options: dict[str, Any] = {}
         self.card: dict[str, Any] = {}
         for module in self.modules():
-            if isinstance(module, nn.Conv2d | nn.Linear):
+            if isinstance(module, nn.Conv2d | nn.Linear) and module.weight.requires_grad:
                 init(module.weight)
-                if module.bias is not None:
+                if module.bias is not None and module.bias.requires_grad:
                     nn.init.zeros_(module.bias)
 
     def check_size(self, height: int, width: int) -> None:
