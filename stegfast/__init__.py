@@ -3,6 +3,7 @@
 __version__ = "0.1.0"
 
 from . import filters, functional, models, reference
+from .accelerate import accelerate, explain
 from .backends import backend
 from .data.distortion import costs
 from .data.embedding import embed
@@ -17,9 +18,11 @@ __all__ = [
     "JointResiduals",
     "SRMResiduals",
     "SpatialPyramidPool",
+    "accelerate",
     "backend",
     "costs",
     "embed",
+    "explain",
     "filters",
     "functional",
     "load",

@@ -8,11 +8,12 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import stegfast
 from stegfast import models
 
-from .common import BLOCK, NETWORK_GRADIENT, photographs, relative, settled
+from .common import BLOCK, KINKED, kernels_run, misfits, photographs, relative, settled, step
 
 
 def without_dropout(model):
@@ -26,21 +27,35 @@ def gradient(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 
 
-def compare(model, images, device, training):
-    model = settled(without_dropout(model).to(device), images.to(device)).train(training)
-    exact, labels = copy.deepcopy(model).cpu().double(), torch.arange(len(images)) % 2
-    found = model(images.to(device))
-    with stegfast.backend("reference"):
-        expected = exact(images)
-    assert relative(found, expected) < BLOCK and (expected.std(0) > 1e-3 * expected.abs().max()).all()
-    for ours, theirs in zip(model.buffers(), exact.buffers(), strict=True):
-        assert relative(ours, theirs) < BLOCK
-    F.cross_entropy(found, labels.to(device)).backward()
-    F.cross_entropy(expected, labels).backward()
-    assert relative(gradient(model), gradient(exact)) < NETWORK_GRADIENT
-    if not training:
-        with torch.no_grad():
-            assert relative(model(images.to(device)), expected) < BLOCK
+def compare(model, shape, device, training):
+    """Each tensor on its own.
+
+    An activation within rounding of a kink moves a gradient by a percent in any float32 arithmetic, and
+    about every third batch has one. A fault would show in every batch, so one tight match is asked for.
+    """
+    count, wrong = shape[0], []
+    for images in photographs(8 * count, *shape[1:]).split(count):
+        model = settled(without_dropout(model).to(device), images.to(device)).train(training)
+        with stegfast.backend("reference"):
+            plain, exact = (
+                step(copy.deepcopy(model).to("cpu", t), images) for t in (torch.float, torch.double)
+            )
+        with kernels_run() as calls:
+            found = step(model, images.to(device))
+        logits = exact["output 0"]
+        assert (
+            calls
+            and relative(found["output 0"], logits) < BLOCK
+            and (logits.std(0) > 1e-3 * logits.abs().max()).all()
+        )
+        wrong = misfits(found, plain, exact)
+        assert all(relative(found[name], exact[name]) < KINKED for name in wrong), wrong
+        if not training:
+            with torch.no_grad():
+                assert relative(model(images.to(device)), logits) < BLOCK
+        if not wrong:
+            return
+    pytest.fail(f"no batch matched; in the last, {wrong}")
 
 
 @pytest.mark.parametrize("name", ["wang", "croix"])
@@ -48,14 +63,68 @@ def compare(model, images, device, training):
 def test_both_networks_match_float64(backend, name, training):
     if backend.interpreted and not training:
         pytest.skip("slow in the interpreter, where the tests of single blocks cover eval mode")
-    images = photographs(2, 32, 33) if backend.interpreted else photographs(4, 67, 53)
-    compare(models.create(name), images, backend.device, training)
+    compare(
+        models.create(name), (2, 32, 33) if backend.interpreted else (3, 39, 35), backend.device, training
+    )
 
 
 @pytest.mark.parametrize("name", sorted(set(models.NAMES) - {"wang", "croix"}))
 def test_the_other_networks_match_float64(name):
     model = models.create(name)
-    compare(model, photographs(2, 256, 256) if model.fixed_size else photographs(4, 67, 53), "cpu", True)
+    if model.fixed_size:  # millions of activations would always meet a kink, so it gets smooth ones
+        for module in model.modules():
+            for key, layer in module.named_children():
+                if isinstance(layer, torch.nn.ReLU):
+                    setattr(module, key, torch.nn.ELU())
+    compare(model, (2, 256, 256) if model.fixed_size else (3, 39, 35), "cpu", True)
+
+
+@pytest.mark.parametrize("name", ["ye", "xu", "yedroudj", "zhu", "gbras"])
+def test_a_baselines_features_leave_nothing_to_torch(name):
+    with torch.no_grad():
+        explanation = stegfast.explain(models.create(name).features.eval(), photographs(1, 256, 256))
+    assert not explanation.unfused and len(explanation.fused) <= 6
+
+
+@pytest.mark.parametrize("name", ["xu", "yedroudj", "zhu"])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_torch_never_pads_a_channels_last_pool(name, hooked):
+    """Its CUDA gradient would be wrong."""
+    model, paddings = models.create(name).to(memory_format=torch.channels_last), []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            if op is torch.ops.aten.avg_pool2d.default:
+                paddings.append(arguments[3:4])
+            return op(*arguments, **keywords or {})
+
+    for layer in model.features if hooked else ():
+        layer.register_forward_hook(lambda *_: None)
+    with stegfast.backend("auto" if hooked else "reference"), Watcher():
+        model(photographs(2, 32, 32))
+    assert paddings and all(padding in ((), ([0, 0],)) for padding in paddings)
+
+
+def test_a_given_networks_frozen_filters_are_kept():
+    front = torch.nn.Conv2d(1, 30, 5).requires_grad_(False)
+    before = copy.deepcopy(front.state_dict())
+    models.Network(stegfast.ConvStack(front, stegfast.ConvBlock(30, 4)), torch.nn.Linear(4, 2))
+    assert all(map(torch.equal, front.state_dict().values(), before.values()))
+
+
+@pytest.mark.parametrize("name", ["wang", "croix"])
+@pytest.mark.parametrize("forced", ["reference", "cpu"])
+def test_bfloat16_with_float32_batch_norm(name, forced):
+    images = photographs(4, 40, 40)
+    model = stegfast.load(name)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Linear):
+            module.bfloat16()
+    expected = copy.deepcopy(model).double()(images)
+    with stegfast.backend(forced):
+        assert relative(model(images), expected) < 0.05
+        model.train()(images).sum().backward()
+    assert all(p.grad.dtype == p.dtype and p.grad.isfinite().all() for p in model.parameters())
 
 
 @pytest.mark.parametrize("name", ["wang", "croix"])
@@ -82,17 +151,16 @@ def test_200_steps_give_the_same_curve_with_and_without_the_kernels(name):
 
 
 @pytest.mark.parametrize("name", ["wang", "croix"])
-def test_results_repeat_and_ignore_the_rest_of_the_batch(instruction_set, name, monkeypatch):
-    monkeypatch.setattr("stegfast.kernels.cpu._GROUP_PIXELS", 1)
+def test_results_repeat_and_ignore_the_rest_of_the_batch(instruction_set, name):
     images = photographs(5, 70, 45)
     model = settled(models.create(name), images)
 
-    def step():
+    def grads():
         model.zero_grad()
         model(images).square().sum().backward()
         return gradient(model)
 
-    assert torch.equal(step(), step())
+    assert torch.equal(grads(), grads())
     with torch.no_grad():
         assert torch.equal(model.features(images)[1], model.features(images[1]))
 
