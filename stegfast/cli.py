@@ -21,10 +21,10 @@ import torch
 import typer
 from typer import Argument, Option
 
-from . import __version__, backends, files, models
+from . import __version__, backends, failures, files, models
 from .data.embedding import ALGORITHMS
 from .kernels import cpu
-from .models.storage import SHIPPED
+from .models.storage import SHIPPED, locate
 
 app = typer.Typer(
     help="Fast CNN image steganalysis.",
@@ -250,10 +250,13 @@ def evaluate(
 ) -> None:
     """Measure a detector on the covers that it was not trained or validated on."""
     from . import training
+    from .data.sources import Source
     from .training import metrics, plots
 
-    if roc and not overwrite:
-        files.check_absent(roc)
+    if roc:
+        files.check_writable(roc, overwrite)
+        files.check_apart([roc], [locate(model), *Source(covers, stegos, algorithm, payload).inputs()])
+        plots.check_format(roc)
     result = training.evaluate(
         model,
         covers,
@@ -376,6 +379,7 @@ def main() -> None:
     except (ValueError, OSError, FloatingPointError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    except Exception:  # Python's own status, 1, would mean that something was found
-        traceback.print_exc()
+    except Exception as error:  # Python's own status, 1, would mean that something was found
+        told = f"error: {failures.cause(error)}" if failures.out_of_memory(error) else traceback.format_exc()
+        print(told, file=sys.stderr)
         sys.exit(2)

@@ -1,9 +1,11 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import stegfast
-from stegfast import backends
+from stegfast import backends, cli
 from stegfast.data.images import write_gray
 from stegfast.kernels import cpu
 
@@ -66,3 +68,18 @@ def covers(tmp_path):
     for i, cover in enumerate(photographs(20, 48, 48)):
         write_gray(cover[0], tmp_path / "covers" / f"{i}.png")
     return tmp_path / "covers"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["stegfast", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed.out or printed.err
+
+    return run

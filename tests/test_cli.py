@@ -1,27 +1,9 @@
 """The commands, as a user runs them."""
 
 import json
-import sys
 
-import pytest
-
-from stegfast import cli, demo
+from stegfast import demo
 from stegfast.data.images import write_gray
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["stegfast", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        printed = capsys.readouterr()
-        assert stop.value.code == status, printed.err
-        return printed.out or printed.err
-
-    return run
 
 
 def test_from_photographs_to_figures(command, covers, tmp_path):
@@ -53,7 +35,9 @@ def test_detect_prints_a_line_a_file_and_its_status_tells_what_happened(command,
     assert command("detect cover.png").startswith("cover ")
     assert command("detect stego.png", 1).startswith("stego ")
     assert command("detect missing.png", 2).startswith("error ")
-    lines = command("detect . missing.png --json --model wang --heatmap maps", 3).splitlines()
+    lines = command(
+        "detect cover.png stego.png missing.png --json --model wang --heatmap maps", 3
+    ).splitlines()
     assert [json.loads(line)["verdict"] for line in lines] == ["cover", "stego", "error"]
     assert "not a safetensors file" in command("detect . --model cover.png", 2)
 

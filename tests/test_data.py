@@ -100,7 +100,7 @@ def test_prepare(tmp_path):
 
 
 def test_embed_folder_is_embed_and_overwrites_nothing_unasked(covers):
-    out = covers / "stegos"
+    out = covers.with_name("stegos")
     embed_folder(covers, out, "hill", 0.4, seed=3)
     assert torch.equal(
         read_gray(out / "7.png"), stegfast.embed(read_gray(covers / "7.png")[None], "hill", 0.4, 3)[0]

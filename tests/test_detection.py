@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 
 import stegfast
 from stegfast import demo
 from stegfast.data.embedding import fingerprint
 from stegfast.data.images import read_gray, write_gray
 from stegfast.data.mixture import grainier
-from stegfast.detection import calibrate, detect, exhibits, verdicts
+from stegfast.detection import calibrate, detect, exhibits, heatmaps, verdicts
 from stegfast.detection.evidence import Evidence
 from stegfast.detection.tiling import Scanner
 from stegfast.models.storage import SHIPPED
@@ -221,11 +221,29 @@ def test_the_heatmap_points_at_the_stego_half(tmp_path):
     assert left.mean() < 0 < right.mean() and evidence.map.mean() == pytest.approx(evidence.odds, abs=1e-4)
 
     for folder, pixels in (("a", COVER), ("b", STEGO)):
-        write_gray(pixels, tmp_path / folder / "same.png")
-    for model in ("wang", "croix"):  # the second run must not examine the first one's pictures
-        findings = list(detect(tmp_path, model, heatmaps=tmp_path / "b"))
+        write_gray(pixels, tmp_path / "in" / folder / "same-0123456789ab.png")  # named like a heatmap
+    for model in ("wang", "croix"):
+        findings = list(detect(tmp_path / "in", model, heatmaps=tmp_path / "maps"))
         assert [Image.open(f.heatmap).format for f in findings] == ["PNG", "PNG"]
-    assert len(list((tmp_path / "b").iterdir())) == 5
+    assert len(list((tmp_path / "maps").iterdir())) == 4
+
+
+@pytest.mark.parametrize("stage", ["decoding", "planes", "network", "heatmap"])
+@pytest.mark.parametrize("exhaust", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)])
+def test_too_little_memory_is_named_and_stops_no_other_file(tmp_path, monkeypatch, stage, exhaust):
+    owner, name, is_large = {
+        "decoding": (ImageFile.ImageFile, "load", lambda image: image.height > 256),
+        "planes": (exhibits, "colour_planes", lambda image: image.height > 256),
+        "network": (Scanner, "scan", lambda scanner, plane: len(plane) > 256),
+        "heatmap": (heatmaps, "draw", lambda evidence, path: len(evidence.plane) > 256),
+    }[stage]
+    work = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: exhaust() if is_large(*given) else work(*given))
+    write_gray(COVER.repeat(2, 1), tmp_path / "in" / "a.png")
+    write_gray(STEGO, tmp_path / "in" / "b.png")
+    large, small = detect(tmp_path / "in", heatmaps=tmp_path / "maps" if stage == "heatmap" else None)
+    assert large.reason.endswith("there is too little memory") and small.verdict == "stego"
+    assert (large.verdict == "error") == (stage != "heatmap")
 
 
 def test_a_verdict_outlives_its_heatmap(tmp_path):

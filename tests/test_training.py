@@ -102,8 +102,9 @@ def test_a_run_is_never_overwritten(covers, tmp_path):
     assert same_weights(quick(covers, tmp_path / "run"), first)
     with pytest.raises(FileExistsError, match="seed 0, not 1"):
         quick(covers, tmp_path / "run", seed=1)
+    (notes := tmp_path / "used" / "notes").mkdir(parents=True)
     with pytest.raises(FileExistsError, match="not empty"):
-        quick(covers, covers)
+        quick(covers, notes.parent)
     (covers / "0.png").unlink()
     with pytest.raises(FileExistsError, match="covers"):
         quick(covers, tmp_path / "run")

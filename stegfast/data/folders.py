@@ -8,11 +8,12 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from .. import failures, files
 from ..files import StrPath
-from ..progress import in_threads
+from ..progress import console, in_threads
 from ..spec import check_choice
 from .embedding import resolve_seed
-from .images import list_images, open_image, write_gray
+from .images import list_images, named_as_image, open_image, write_gray
 from .sources import Source, some
 
 FORMATS = ("png", "pgm")
@@ -34,7 +35,7 @@ def prepare(
     """
     if size is not None and not 0 < size <= MAX_SIZE:
         raise ValueError(f"size must be from 1 to {MAX_SIZE}; got {size}")
-    paths = list_images(source, besides=out)
+    paths = list_images(source)
 
     def make(name: str) -> Tensor:
         image = ImageOps.exif_transpose(open_image(paths[name])).convert("L")
@@ -48,7 +49,7 @@ def prepare(
             )
         return torch.from_numpy(np.array(image))
 
-    return _write_all(make, paths, Path(out), format, overwrite, "preparing")
+    return _write_all(make, Path(source), paths, Path(out), format, overwrite, "preparing")
 
 
 def embed_folder(
@@ -62,16 +63,16 @@ def embed_folder(
 ) -> list[Path]:
     """Writes the stego of each cover under the cover's name; see `stegfast.embed`."""
     source, key = Source(covers, None, algorithm, payload), resolve_seed(seed)
-    source.paths = list_images(covers, besides=out)
 
     def make(name: str) -> Tensor:
         return source.stego(name, source.cover(name), key)
 
-    return _write_all(make, source.paths, Path(out), format, overwrite, "embedding")
+    return _write_all(make, Path(covers), source.paths, Path(out), format, overwrite, "embedding")
 
 
 def _write_all(
     make: Callable[[str], Tensor],
+    folder: Path,
     inputs: dict[str, Path],
     out: Path,
     format: str,
@@ -81,9 +82,12 @@ def _write_all(
     """A bad file does not stop the others: their faults are raised together at the end."""
     check_choice("format", format, FORMATS)
     targets = {name: out / f"{name}.{format}" for name in inputs}
-    sources = {place for path in inputs.values() for place in (path.resolve(), path.parent.resolve())}
-    if any(t.resolve() in sources or t.parent.resolve() in sources for t in targets.values()):
-        raise ValueError(f"the output folder {out} holds the input images; choose another")
+    files.check_apart([out, *targets.values()], [folder, *inputs.values()])
+    present = [path for path in files.walk(out) if named_as_image(path) and not files.is_hidden(path, out)]
+    if others := [path.name for path in present if path.suffix != f".{format}" and path != out]:
+        raise FileExistsError(
+            f"{out} holds images that are not {format} ({some(others)}); choose another folder"
+        )
     if not overwrite and (taken := [t.name for t in targets.values() if t.exists()]):
         raise FileExistsError(
             f"{out} already holds {some(taken)}; choose another folder, or pass --overwrite"
@@ -91,11 +95,18 @@ def _write_all(
 
     def write(name: str) -> str | None:
         try:
-            write_gray(make(name), targets[name])
+            pixels = make(name)
         except ValueError as error:
             return str(error)
+        except Exception as error:
+            return f"{inputs[name]}: {failures.cause(error)}"
+        write_gray(pixels, targets[name])
         return None
 
+    if passed := set(files.walk(folder)) - set(inputs.values()):
+        console.print(
+            f"passed over {len(passed)} hidden or non-image file(s): {some(p.name for p in passed)}"
+        )
     if faults := [fault for fault in in_threads(write, list(inputs), title) if fault]:
         summary = f"{len(faults)} of {len(inputs)} images failed, and the rest were written to {out}:"
         raise ValueError("\n".join([summary, *faults]))

@@ -1,6 +1,9 @@
 """Reading and writing image files."""
 
+import io
+import os
 import re
+import stat
 import struct
 from functools import cache
 from pathlib import Path
@@ -10,7 +13,7 @@ import torch
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
-from .. import files
+from .. import failures, files
 
 MAX_PIXELS = 64_000_000
 _NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow knows them, but has no decoder
@@ -37,30 +40,58 @@ def _formats() -> list[str]:
     return [kind for kind in Image.ID if kind not in _NOT_IMAGES]
 
 
-def image_files(folder: files.StrPath, besides: files.StrPath | None = None) -> list[Path]:
-    """The files under a folder that have an image's extension, but for hidden ones and those in `besides`."""
-    folder = Path(folder)
-    if not folder.is_dir():
-        raise FileNotFoundError(f"there is no folder {folder}")
-    extensions = {e for e, kind in Image.registered_extensions().items() if kind in _formats()}
-    paths = [p.relative_to(folder) for p in sorted(folder.rglob("*")) if p.suffix.lower() in extensions]
-    if besides is not None and folder.resolve() in Path(besides).resolve().parents:
-        inner = Path(besides).resolve().relative_to(folder.resolve())
-        paths = [p for p in paths if inner not in p.parents]
-    return [
-        folder / p for p in paths if not any(part[0] == "." for part in p.parts) and (folder / p).is_file()
-    ]
+@cache
+def _extensions() -> set[str]:
+    return {extension for extension, kind in Image.registered_extensions().items() if kind in _formats()}
+
+
+def named_as_image(path: Path) -> bool:
+    return path.suffix.lower() in _extensions()
+
+
+def _may_be_image(path: Path) -> bool:
+    """True too of what cannot be looked into, such as a dangling link, so that reading it tells why."""
+    if named_as_image(path) or not os.path.isfile(path):
+        return True
+    try:
+        Image.open(path, formats=_formats()).close()
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
+    return True
 
 
 def list_images(folder: files.StrPath, besides: files.StrPath | None = None) -> dict[str, Path]:
-    """`image_files`, sorted by name: the path within the folder, less its extension."""
+    """The images under a folder, but for hidden ones and those in its subfolder `besides`.
+
+    They are sorted by name: the path within the folder, less an image's extension.
+    """
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no folder {folder}")
+    paths = [path for path in files.walk(folder) if not files.is_hidden(path, folder)]
+    if besides is not None and not folder.resolve().is_relative_to(other := Path(besides).resolve()):
+        paths = [p for p in paths if not (p.parent.resolve() / p.name).is_relative_to(other)]
+        paths = [p for p in paths if not (p.is_dir() and p.resolve() == other)]  # a link to it
     found: dict[str, Path] = {}
-    for path in image_files(folder, besides):
-        if found.setdefault(name := path.relative_to(folder).with_suffix("").as_posix(), path) != path:
+    for path in filter(_may_be_image, paths):
+        name = (path.with_suffix("") if named_as_image(path) else path).relative_to(folder).as_posix()
+        if found.setdefault(name, path) != path:
             raise ValueError(f"{found[name]} and {path} share a name, so neither could be paired")
     if not found:
         raise ValueError(f"there are no images in {folder}")
     return dict(sorted(found.items()))
+
+
+def check_file(path: Path) -> None:
+    """Raises `UnreadableImage` for anything but a regular file."""
+    if path.is_dir():
+        next(path.iterdir(), None)  # raises if the folder is forbidden
+        linked = "it is a link to a folder, which is not followed"
+        raise UnreadableImage(path, linked if path.is_symlink() else "the folder holds no files")
+    if path.is_symlink() and not path.exists():
+        raise UnreadableImage(path, f"it is a dangling link to {path.readlink()}: No such file or directory")
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise UnreadableImage(path, "it is not a regular file")
 
 
 def _largest_sample(image: Image.Image) -> int:
@@ -92,6 +123,7 @@ def _unidentified(path: files.StrPath) -> UnreadableImage:
 def open_image(path: files.StrPath) -> Image.Image:
     """A decoded 8-bit image, or an `UnreadableImage` error that names the file and the cause."""
     try:
+        check_file(Path(path))
         with Image.open(path, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImage(
@@ -114,8 +146,9 @@ def open_image(path: files.StrPath) -> Image.Image:
     except UnreadableImage:
         raise
     except Exception as error:  # damage makes Pillow's decoders raise nearly anything
-        system = getattr(error, "strerror", None)
-        raise UnreadableImage(path, system or f"it is damaged or cut off ({error})") from error
+        intact = failures.out_of_memory(error) or getattr(error, "strerror", None)
+        cause = failures.cause(error) if intact else f"it is damaged or cut off ({error})"
+        raise UnreadableImage(path, cause) from error
 
 
 def is_jpeg(path: files.StrPath) -> bool:
@@ -177,5 +210,6 @@ def read_gray(path: files.StrPath) -> Tensor:
 def write_gray(pixels: Tensor, path: Path) -> None:
     """Writes uint8 (H, W) in the lossless format that the extension names."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with files.atomic(path) as partial:
-        Image.fromarray(pixels.numpy()).save(partial, compress_level=1)
+    kind = Image.registered_extensions()[path.suffix.lower()]
+    Image.fromarray(pixels.numpy()).save(content := io.BytesIO(), kind, compress_level=1)
+    files.write(path, content.getvalue())

@@ -62,6 +62,11 @@ class Source:
             raise ValueError(f"{self.covers} has no cover named {some(strays)}; pairs share a name")
         return stegos
 
+    def inputs(self) -> list[StrPath]:
+        """Its folders, and their files, which may be links to other places."""
+        stegos = [] if self.stegos is None else [self.stegos, *self._stego_paths.values()]
+        return [self.covers, *self.paths.values(), *stegos]
+
     def cover(self, name: str) -> Tensor:
         return read_gray(self.paths[name])
 

@@ -11,12 +11,12 @@ from ..backends import choose_device
 from ..data.embedding import fingerprint
 from ..data.mixture import resized
 from ..data.sources import some
-from ..files import StrPath, check_absent, check_parent
+from ..files import StrPath, check_writable
 from ..models import Network
 from ..models.storage import load, save
 from ..progress import console
 from .evidence import Evidence, Unjudgeable
-from .exhibits import read_all
+from .exhibits import find, read_all
 from .tiling import Scanner
 from .verdicts import LEAST_COVERS, Limits, Sample, limits_of
 
@@ -41,19 +41,18 @@ def calibrate(
         same_source: the images to examine will come from the covers' source, so any score over
             the threshold is "stego".
     """
-    if not overwrite:
-        check_absent(out)
-    elif Path(out).exists():
+    check_writable(out, overwrite)
+    if Path(out).exists():
         try:
             load(out)
         except ValueError:
             raise FileExistsError(f"{out} is not a weights file, so it is not overwritten") from None
-    check_parent(out)
+    found = find(covers, out)
     network = load(model).to(choose_device(device), torch.float32)
     earlier = limits_of(network)
     for size in sizes:
         network.check_size(size, size)
-    samples, left_out = _study(network, covers, sizes)
+    samples, left_out = _study(network, found, sizes)
     fitted = {}
     for kind, by_path in samples.items():
         if len(by_path) >= LEAST_COVERS:
@@ -77,7 +76,7 @@ def calibrate(
 
 
 def _study(
-    network: Network, covers: StrPath | Iterable[StrPath], sizes: Sequence[int]
+    network: Network, covers: Sequence[tuple[Path, bool]], sizes: Sequence[int]
 ) -> tuple[dict[str, dict[Path, list[Sample]]], dict[str, list[Path]]]:
     """Each usable cover's samples, by kind and path; and the other files, by the cause."""
     samples: dict[str, dict[Path, list[Sample]]] = defaultdict(dict)

@@ -1,15 +1,16 @@
 """Finds and reads the files to examine. A file is known by its content, never by its name."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..data.images import NotAnImage, UnreadableImage, colour_planes, lossy_format, open_image
-from ..files import StrPath, sha256
+from .. import failures, files
+from ..data.images import NotAnImage, UnreadableImage, check_file, colour_planes, lossy_format, open_image
+from ..files import StrPath
 from ..progress import in_threads
 
 MAX_BYTES = 2**30  # more than any image within the pixel limit takes
@@ -27,38 +28,29 @@ class Exhibit:
     error: str | None = None
 
 
-def read_all(
-    paths: StrPath | Iterable[StrPath],
-    title: str,
-    progress: bool,
-    skip: Callable[[Path], bool] = lambda path: False,
-) -> Iterator[Exhibit]:
-    """Each file in `paths` or under them, in order, but for those to `skip`."""
-    tops = [paths] if isinstance(paths, str | os.PathLike) else paths
-    found = [
-        entry for top in map(Path, tops) for entry in _list(top) if entry[0] == top or not skip(entry[0])
-    ]
+def find(paths: StrPath | Iterable[StrPath], out: StrPath | None) -> list[tuple[Path, bool]]:
+    """Each file in `paths` or under them, with whether it is hidden. They must lie apart from `out`."""
+    tops = list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+    found = [(path, files.is_hidden(path, top)) for top in tops for path in files.walk(top) or [top]]
+    if out is not None:
+        files.check_apart([out], [*tops, *(path for path, _ in found)])
+    return found
+
+
+def read_all(found: Sequence[tuple[Path, bool]], title: str, progress: bool) -> Iterator[Exhibit]:
+    """What `find` gave, in order."""
     ahead = min(READ_AHEAD, torch.get_num_threads())
     return filter(None, in_threads(lambda entry: _read(*entry), found, title, progress, ahead))
-
-
-def _list(top: Path) -> list[tuple[Path, bool]]:
-    """Paths, each with whether it is hidden. A folder that cannot be listed is kept, to be reported."""
-    found: list[Path] = []
-    errors: list[OSError] = []
-    for folder, inner, names in os.walk(top, onerror=errors.append):
-        links = [name for name in inner if Path(folder, name).is_symlink()]
-        found += [Path(folder, name) for name in names + links]
-    found += [Path(error.filename) for error in errors]
-    return [(p, any(part[0] == "." for part in p.relative_to(top).parts)) for p in sorted(found or [top])]
 
 
 def _read(path: Path, hidden: bool) -> Exhibit | None:
     """None for the hidden files that systems leave in folders, unless they are images."""
     exhibit = Exhibit(path)
     try:
-        _check_file(path)
-        exhibit.sha256 = sha256(path)
+        check_file(path)
+        if path.stat().st_size > MAX_BYTES:
+            raise UnreadableImage(path, f"it is over the limit of {MAX_BYTES:,} bytes")
+        exhibit.sha256 = files.sha256(path)
         image = open_image(path)
         exhibit.lossy = lossy_format(image, path)
         exhibit.planes = None if exhibit.lossy else colour_planes(image)
@@ -66,21 +58,6 @@ def _read(path: Path, hidden: bool) -> Exhibit | None:
         if hidden and isinstance(error, NotAnImage):
             return None
         exhibit.error = error.cause
-    except (OSError, ValueError) as error:
-        exhibit.error = getattr(error, "strerror", None) or str(error)
+    except Exception as error:
+        exhibit.error = failures.cause(error)
     return exhibit
-
-
-def _check_file(path: Path) -> None:
-    size = path.stat().st_size
-    if path.is_dir():
-        next(path.iterdir(), None)  # raises if the folder is forbidden
-        raise ValueError(
-            "it is a link to a folder, which is not followed"
-            if path.is_symlink()
-            else "the folder holds no files"
-        )
-    if not path.is_file():
-        raise ValueError("it is not a regular file")
-    if size > MAX_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")

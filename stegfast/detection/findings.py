@@ -1,7 +1,6 @@
 """Examines files, and gives a finding for each."""
 
 import hashlib
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,11 +8,12 @@ from typing import ClassVar
 
 import torch
 
+from .. import failures
 from ..backends import choose_device
 from ..files import StrPath, sha256
 from ..models.storage import SHIPPED, load, locate
 from .evidence import Evidence, Unjudgeable
-from .exhibits import Exhibit, read_all
+from .exhibits import Exhibit, find, read_all
 from .tiling import Scanner
 from .verdicts import Limits, Verdict, limits_of
 
@@ -56,8 +56,9 @@ def detect(
 
     Args:
         model: a weights file or the name of shipped weights; by default, "default".
-        heatmaps: a folder for pictures of where the evidence lies.
+        heatmaps: a folder for pictures of where the evidence lies, apart from `paths`.
     """
+    found = find(paths, heatmaps)
     weights = SHIPPED["default"] if model is None else locate(model)
     network = load(weights).to(choose_device(device), torch.float32)
     examiner = _Examiner(
@@ -67,7 +68,7 @@ def detect(
         if network.fixed_size:
             raise ValueError(f"{network.name} does not pool its features, so it gives no heatmaps")
         examiner.heatmaps.mkdir(parents=True, exist_ok=True)
-    return map(examiner.examine, read_all(paths, "examining", progress, skip=examiner.drew))
+    return map(examiner.examine, read_all(found, "examining", progress))
 
 
 @dataclass
@@ -92,8 +93,8 @@ class _Examiner:
             return self._drawn(self._judged(finding, evidence), evidence)
         except Unjudgeable as cause:
             return replace(finding, reason=str(cause))
-        except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
-            return replace(finding, verdict="error", reason=str(error) or "there is too little memory")
+        except Exception as error:  # such as too little memory, which the next file may not need
+            return replace(finding, verdict="error", reason=failures.cause(error))
 
     def _judged(self, finding: Finding, evidence: Evidence) -> Finding:
         planes = evidence.plane_scores if evidence.kind == "colour" else None
@@ -107,19 +108,14 @@ class _Examiner:
     def _drawn(self, finding: Finding, evidence: Evidence) -> Finding:
         if self.heatmaps is None:
             return finding
-        from .heatmaps import draw  # matplotlib is slow to import
-
         # Namesakes from other folders, and other models' maps, get files of their own.
         mark = hashlib.sha256(f"{finding.sha256} {self.model_sha256}".encode()).hexdigest()[:12]
         path = self.heatmaps / f"{Path(finding.path).stem[:50].lstrip('.')}-{mark}.png"
         try:
-            draw(evidence, path)
-        except OSError as error:  # the verdict stands
-            return replace(finding, reason="; ".join(filter(None, (finding.reason, f"no heatmap: {error}"))))
-        return replace(finding, heatmap=str(path))
+            from .heatmaps import draw  # matplotlib is slow to import
 
-    def drew(self, path: Path) -> bool:
-        """Whether this is a heatmap from an earlier call."""
-        if self.heatmaps is None or not re.search(r"-[0-9a-f]{12}\.png$", path.name):
-            return False
-        return path.parent.samefile(self.heatmaps)
+            draw(evidence, path)
+        except Exception as error:  # the verdict stands
+            reasons = finding.reason, f"no heatmap: {failures.cause(error)}"
+            return replace(finding, reason="; ".join(filter(None, reasons)))
+        return replace(finding, heatmap=str(path))

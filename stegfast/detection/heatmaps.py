@@ -1,5 +1,6 @@
 """A picture of where the evidence lies."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -26,5 +27,5 @@ def draw(evidence: Evidence, path: Path) -> None:
     shown = right.imshow(evidence.map, "RdBu_r", vmin=-reach, vmax=reach, extent=extent)
     right.set_title(f"score {evidence.score:.3f}")
     figure.colorbar(shown, label="local log-odds of stego")
-    with files.atomic(path) as partial:
-        figure.savefig(partial, dpi=100)
+    figure.savefig(content := io.BytesIO(), format="png", dpi=100)
+    files.write(path, content.getvalue())

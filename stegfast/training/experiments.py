@@ -11,7 +11,7 @@ import numpy as np
 from .. import files
 from ..backends import choose_device
 from ..data.embedding import fingerprint
-from ..data.images import list_images, write_gray
+from ..data.images import write_gray
 from ..data.sources import Source
 from ..models import create
 from ..models.storage import load
@@ -119,8 +119,8 @@ def reproduce(
     common: dict[str, Any] = {"minutes": minutes, "steps": steps, "seed": seed, "device": device}
     common |= {"recipe": paper if recipe == "paper" else recipe, "split": recipes.find(paper, paper).split}
     size, notes = source.cover(next(iter(source.paths))).shape, {}
-    if second is not None:
-        list_images(second)  # fails now, not after hours
+    sources = [source] if second is None else [source, Source(second, None, *SETTINGS[0])]
+    files.check_apart([out], [path for each in sources for path in each.inputs()])
 
     def run(cell: Cell) -> tuple[Path, files.StrPath]:
         """Returns the run's folder and the covers that it split."""

@@ -1,6 +1,8 @@
 """The pictures that runs and evaluations write."""
 
+import io
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,9 +11,19 @@ from .. import files
 from . import metrics
 
 
-def _save(figure: Figure, path: files.StrPath) -> None:
-    with files.atomic(path) as partial:
-        figure.savefig(partial, dpi=120)
+def _encode(figure: Figure, path: files.StrPath) -> bytes:
+    figure.savefig(content := io.BytesIO(), format=Path(path).suffix[1:] or "none", dpi=120)
+    return content.getvalue()
+
+
+def check_format(path: files.StrPath) -> None:
+    """Tries the format that the extension names, so that no work is lost to it."""
+    try:
+        figure = Figure(figsize=(1, 1))
+        figure.suptitle("a")  # some formats need other programs for text
+        _encode(figure, path)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"cannot write a plot to {path}: end its name with .png, .pdf or .svg") from error
 
 
 def plot_curve(log: Sequence[Mapping[str, float]], path: files.StrPath) -> None:
@@ -23,7 +35,7 @@ def plot_curve(log: Sequence[Mapping[str, float]], path: files.StrPath) -> None:
         axes.set(title=title, xlabel="step")
         axes.grid(alpha=0.3)
         axes.legend()
-    _save(figure, path)
+    files.write(path, _encode(figure, path))
 
 
 def plot_roc(scores: np.ndarray, path: files.StrPath) -> None:
@@ -34,4 +46,4 @@ def plot_roc(scores: np.ndarray, path: files.StrPath) -> None:
     title = f"AUC {metrics.figures(scores)['auc']:.3f} on {len(scores)} pairs"
     axes.set(title=title, xlabel="false positive rate", ylabel="true positive rate", aspect="equal")
     axes.grid(alpha=0.3)
-    _save(figure, path)
+    files.write(path, _encode(figure, path))

@@ -13,7 +13,7 @@ from .. import __version__, models
 from ..data.mixture import Mixture
 from ..data.pairs import Pairs
 from ..data.sources import Source
-from ..files import StrPath, sha256
+from ..files import StrPath, check_apart, sha256
 from ..models import Network
 from ..models.storage import load, locate, save
 from ..progress import console
@@ -73,6 +73,7 @@ def train(
     _check_budget(minutes, steps, seed)
     if extra_only and not extras:
         raise ValueError("extra_only needs an extra folder to train on")
+    check_apart([out], [path for each in (source, *extras) for path in each.inputs()])
 
     with join(device) as team, torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
         torch.manual_seed(seed)
