@@ -61,7 +61,17 @@ def in_threads(
     """
     threads = torch.get_num_threads()
     ahead = ahead or 8 * threads
-    with Bar(title, shown) as bar, ThreadPoolExecutor(threads) as pool:
-        for first in range(0, len(items), ahead):
-            yield from pool.map(work, items[first : first + ahead])
-            bar.update(min(1, (first + ahead) / len(items)))
+    workers = max(1, min(threads, ahead, len(items)))
+
+    def take_share() -> None:
+        """Or each worker would start as many threads of torch's as there are workers."""
+        torch.get_num_threads()  # a thread's first call resets its count
+        torch.set_num_threads(threads // workers)
+
+    try:
+        with Bar(title, shown) as bar, ThreadPoolExecutor(workers, initializer=take_share) as pool:
+            for first in range(0, len(items), ahead):
+                yield from pool.map(work, items[first : first + ahead])
+                bar.update(min(1, (first + ahead) / len(items)))
+    finally:
+        torch.set_num_threads(torch.get_num_threads())  # the caller's own count, for threads that start later

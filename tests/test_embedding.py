@@ -1,11 +1,17 @@
 """Costs and embedding, against conseal and the definitions."""
 
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 
 import stegfast
+from stegfast.data import distortion
 from stegfast.data.embedding import ALGORITHMS, change_probabilities
+from stegfast.progress import in_threads
 
 from .common import photographs
 
@@ -102,3 +108,37 @@ FLAT = torch.full((1, 1, 32, 32), 90, dtype=torch.uint8)
 def test_bad_input(covers, algorithm, payload, error, message):
     with pytest.raises(error, match=message):
         stegfast.embed(covers, algorithm, payload, 0)
+
+
+@pytest.mark.parametrize("algorithm", ADAPTIVE)
+@pytest.mark.parametrize("size", [(97, 150), (1, 300), (200, 3)])
+def test_tiles_give_the_costs_of_one_pass(monkeypatch, algorithm, size):
+    cover = photographs(1, *size)
+    whole = stegfast.costs(cover, algorithm)
+    monkeypatch.setattr(distortion, "_TILE", 48)
+    torch.testing.assert_close(stegfast.costs(cover, algorithm), whole, rtol=1e-6, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_memory_follows_the_pixel_count_whatever_the_shape():
+    code = """
+import stegfast, torch
+for shape in (1000, 1000), (1, 10**6), (10**6, 1):
+    stegfast.embed(torch.randint(256, (1, *shape), dtype=torch.uint8), "s-uniward", 0.4)
+    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+    square, *thin = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert max(thin) < square + 50_000  # kB
+
+
+@pytest.mark.parametrize(("items", "each"), [(20, 1), (2, 2), (1, 4)])
+def test_workers_share_the_threads_out(items, each):
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        assert set(in_threads(lambda _: torch.get_num_threads(), range(items), "counting")) == {each}
+        with ThreadPoolExecutor(1) as later:
+            assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 4
+    finally:
+        torch.set_num_threads(before)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import product
 
 import numpy as np
 import torch
@@ -22,7 +23,8 @@ _DAUBECHIES_8 = np.array([
 # fmt: on
 _HIGH = _DAUBECHIES_8 - _DAUBECHIES_8.mean()  # so that flat regions respond with zero
 _LOW = _HIGH[::-1] * (-1) ** np.arange(16)
-_BLOCK = 16
+_BLOCK = 16  # and no cost depends on pixels that are further away
+_TILE = 512
 
 
 @cache
@@ -81,8 +83,18 @@ COSTS = {"wow": _wow, "s-uniward": _s_uniward, "hill": _hill}
 
 
 def cost_map(cover: Tensor, algorithm: str) -> Tensor:
-    """float32 (H, W) for one uint8 (H, W) cover on the CPU, before 0 and 255 are considered."""
-    return COSTS[algorithm](cover)[: cover.shape[0], : cover.shape[1]].float().clamp_max_(WET)
+    """float32 (H, W) for one uint8 (H, W) cover on the CPU, before 0 and 255 are considered.
+
+    It works in tiles, so that the float64 maps and their margins stay small, whatever the shape.
+    """
+    cost = torch.empty_like(cover, dtype=torch.float32, memory_format=torch.contiguous_format)
+    step = _TILE * max(1, _TILE // (min(cover.shape) + 3 * _BLOCK))  # a thin cover gets long tiles
+    for top, left in product(*(range(0, side, step) for side in cover.shape)):
+        above, before = min(top, _BLOCK), min(left, _BLOCK)
+        tile = cover[top - above : top + step + _BLOCK, left - before : left + step + _BLOCK]
+        kept = cost[top : top + step, left : left + step]
+        kept.copy_(COSTS[algorithm](tile)[above : above + kept.shape[0], before : before + kept.shape[1]])
+    return cost.clamp_max_(WET)
 
 
 def planes(covers: Tensor) -> Tensor:

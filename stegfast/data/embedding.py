@@ -39,12 +39,17 @@ def change_probabilities(cover: Tensor, algorithm: str, payload: float) -> Tenso
     cost = cost_map(cover, algorithm)
     if cost.max() >= WET / 2:
         ways.masked_fill_(cost >= WET / 2, 0)
-    capacity = (ways + 1).log2_().mean().item()
+    capacity = _mean((ways + 1).log2_())
     if payload > capacity * (1 + 1e-6):
         raise ValueError(
             f"it is too flat or saturated for {payload} bpp: under {algorithm} it holds {capacity:.3g}"
         )
     return _gibbs(cost.flatten(), ways.flatten(), payload * math.log(2)).view(cover.shape)
+
+
+def _mean(x: Tensor) -> float:
+    """Torch's would round by the number of threads, and so give other stegos for the same seed."""
+    return float(x.numpy().mean())
 
 
 def _gibbs(cost: Tensor, ways: Tensor, entropy: float) -> Tensor:
@@ -53,19 +58,19 @@ def _gibbs(cost: Tensor, ways: Tensor, entropy: float) -> Tensor:
     Newton's method on log entropy against log λ, which is nearly a line, kept inside a bracket.
     """
     low, high = -50.0, 30.0
-    log_lambda = math.log(2.5 * cost.reciprocal().mean().item())
+    log_lambda = math.log(2.5 * _mean(cost.reciprocal()))
     for _ in range(100):
         energy = (cost * -math.exp(log_lambda)).clamp_min_(-40)  # subnormal weights would be slow
         weight = energy.exp()
         partition = (weight * ways).add_(1)
         each = weight.div_(partition)
         expected = (each * ways).mul_(energy)
-        found = max(partition.log().mean().item() - expected.mean().item(), 1e-30)
+        found = max(_mean(partition.log()) - _mean(expected), 1e-30)
         error = math.log(found / entropy)
         if abs(error) < 1e-4:
             break
         low, high = (log_lambda, high) if error > 0 else (low, log_lambda)
-        slope = expected.mul_(energy).div_(partition).mean().item() / found
+        slope = _mean(expected.mul_(energy).div_(partition)) / found
         step = log_lambda + max(-3.0, min(3.0, error / (slope + 1e-30)))
         log_lambda = step if low < step < high else (low + high) / 2
     return each.mul_(ways.clamp_max(1))
