@@ -99,8 +99,8 @@ def kernels(name: str, x: Tensor) -> ModuleType:
 def choose_device(device: str | torch.device | None) -> torch.device:
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError as error:
-        raise ValueError(f"there is no device {device!r}: {error}") from error
-    if chosen.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"there is no device {device!r}: torch sees no GPU")
+        torch.zeros(1, device=chosen).cpu()
+    except Exception as error:  # each kind of device fails with an error of its own
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"the device {device!r} cannot be used: {cause}") from error
     return chosen
