@@ -58,6 +58,13 @@ def _sizes(text: str | None) -> list[int]:
     return [int(size) for size in text.split(",")] if text else []
 
 
+def _split(text: str | None) -> list[float] | None:
+    try:
+        return [float(ratio) for ratio in text.split(":")] if text is not None else None
+    except ValueError:
+        raise ValueError(f"--split takes three numbers, such as 8:1:1; got {text!r}") from None
+
+
 def _embedding(text: str) -> tuple[str, float]:
     if not (parts := re.fullmatch(r"(.+):(\d*\.?\d+)", text)):
         raise ValueError(f"--mix takes an algorithm and a payload, such as wow:0.2; got {text!r}")
@@ -221,7 +228,7 @@ def train(
         mix=[_embedding(each) for each in mix or ()],
         vary=vary,
         trainable_filters=trainable_filters,
-        split=[float(ratio) for ratio in split.split(":")] if split else None,
+        split=_split(split),
         split_seed=split_seed,
         seed=seed,
         check=check,

@@ -45,6 +45,7 @@ def test_detect_prints_a_line_a_file_and_its_status_tells_what_happened(command,
 def test_mixed_training_and_calibration(command, covers):
     train = "train covers --out run --algorithm wow --payload 0.4 --steps 1 --init default --recipe long"
     assert "such as wow:0.2" in command(f"{train} --mix hill", 2)
+    assert "such as 8:1:1" in command(f"{train} --split 8,1,1", 2)
     assert "such as 256,512" in command(f"{train} --sizes 40-44", 2)
     assert "validation accuracy" in command(f"{train} --sizes 40,44 --mix hill:.2 --vary 0.5")
     assert "from 20 covers" in command("calibrate croix covers --out mine --sizes 40,48")

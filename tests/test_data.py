@@ -10,7 +10,9 @@ import torch
 from PIL import Image
 
 import stegfast
-from stegfast.data import audit, images
+from stegfast import demo
+from stegfast.data import audit, images, keys
+from stegfast.data.embedding import change, change_probabilities
 from stegfast.data.folders import embed_folder, prepare
 from stegfast.data.images import list_images, read_gray, write_gray
 from stegfast.data.pairs import Pairs
@@ -151,6 +153,23 @@ def test_check_finds_another_tools_fixed_key(tmp_path, algorithm):
         stego = simulate(cover.numpy(), alpha=0.2, seed=max(i, 2))
         write_gray(torch.from_numpy(stego), tmp_path / "stegos" / f"{i}.png")
     assert audit.check(tmp_path / "covers", tmp_path / "stegos").faults == {audit.KEY_REUSE: ["0", "1", "2"]}
+
+
+@pytest.mark.parametrize("algorithm", ["wow", "s-uniward", "hill"])
+@pytest.mark.parametrize("shared", [True, False])
+def test_check_pools_the_evidence_of_small_pairs(tmp_path, algorithm, shared):
+    for i, cover in enumerate(demo.tiles("gravel", 64)[:60, 0]):
+        draws = np.random.default_rng(0 if shared else i).random(cover.shape)
+        stego = change(cover.numpy(), change_probabilities(cover, algorithm, 0.1).numpy(), draws)
+        write_gray(cover, tmp_path / "covers" / f"{i}.png")
+        write_gray(torch.from_numpy(stego), tmp_path / "stegos" / f"{i}.png")
+    named = audit.check(tmp_path / "covers", tmp_path / "stegos").faults.get(audit.KEY_REUSE, [])
+    assert len(named) >= 55 if shared else not named
+
+
+def test_a_pattern_that_the_covers_share_is_not_a_key():
+    random, chance = np.random.default_rng(0), np.tile([0.12, 0.08], 2**17)  # as on a JPEG grid, but stronger
+    assert not keys.sharing_a_key({f"{i}": keys.sketch(random.random(2**18) < chance) for i in range(100)})
 
 
 def test_splits_are_seeded_and_keep_copies_and_seen_covers_in_place():

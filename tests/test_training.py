@@ -16,7 +16,7 @@ import stegfast
 from stegfast import demo
 from stegfast.data.folders import embed_folder
 from stegfast.data.images import read_gray, write_gray
-from stegfast.training import evaluate, loop, metrics, recipes, reproduce, train
+from stegfast.training import evaluate, evaluation, loop, metrics, recipes, reproduce, train
 from stegfast.training.soap import Soap
 
 from .common import photographs
@@ -166,6 +166,10 @@ def test_chance_gets_a_likely_cause(covers, tmp_path, capsys):
         ({"payload": None}, "both an algorithm and a payload"),
         ({"model": "ye"}, r"\.png: ye takes only 256x256"),
         ({"split": (1, 0, 1)}, r"\(1, 0, 1\)"),
+        ({"split": (float("nan"), 1, 1)}, "three numbers.*nan"),
+        ({"split": (1, 1, float("inf"))}, "three numbers.*inf"),
+        ({"device": "meta"}, "'meta' cannot be used"),
+        ({"device": "cuda:99"}, "'cuda:99' cannot be used"),
         ({"recipe": "tune"}, "--init"),
         ({"recipe": "slow"}, "'slow'"),
         ({"sizes": [40, 16]}, "at least 32x32; got 16x16"),
@@ -228,6 +232,16 @@ def test_soap_beats_adam_on_correlated_inputs():
         return loss.item()
 
     assert final_loss(Soap) < final_loss(torch.optim.Adam) / 2
+
+
+def test_evaluate_runs_a_given_network_on_the_given_device(covers, monkeypatch):
+    model, used = stegfast.load("default"), []
+    with pytest.raises(ValueError, match="'abacus' cannot be used"):
+        evaluate(model, covers, **EASY, device="abacus")
+    monkeypatch.setattr(evaluation, "choose_device", torch.device)
+    monkeypatch.setattr(evaluation, "evaluate_names", lambda network, *rest: used.append(network))
+    evaluate(model, covers, **EASY, device="meta")
+    assert next(used[0].parameters()).is_meta and next(model.parameters()).is_cpu
 
 
 def test_metrics_on_a_case_worked_by_hand():

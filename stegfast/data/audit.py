@@ -1,23 +1,25 @@
 """Finds the faults in a cover/stego data set that make training fail, or succeed falsely."""
 
+import math
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..files import StrPath
 from ..progress import in_threads
+from . import keys
 from .embedding import fingerprint
-from .images import is_jpeg, list_images, read_gray
+from .identity import Identity, identify, photographs
+from .images import Picture, list_images, read_picture
 
 KEY_REUSE = "key reuse: changes that correlate with another image's"
 LARGE_CHANGES = "changes beyond ±1"
 
-_SKETCH = 2**14  # values that stand for a change map
-_REUSE_SIGMAS = 7  # by chance, once in 10^11 comparisons
-_NEIGHBOURS = 512  # images compared with each other
+_NEIGHBOURS = 512  # images whose keys are compared with each other, at most
 
 
 @dataclass
@@ -41,64 +43,67 @@ def check(covers: StrPath, stegos: StrPath) -> Audit:
     JPEG pairs are changed in their coefficients, so they are not held to ±1 or tested for key reuse.
     """
     cover_paths, stego_paths = list_images(covers, besides=stegos), list_images(stegos, besides=covers)
-    faults: dict[str, list[str]] = defaultdict(list)
-    for kind, paths, others in (
-        ("strays: covers without a stego", cover_paths, stego_paths),
-        ("strays: stegos without a cover", stego_paths, cover_paths),
-    ):
-        faults[kind] = [path.name for name, path in paths.items() if name not in others]
+    identities: dict[str, Identity] = {}
+
+    def read(name: str) -> tuple[Picture, Picture]:
+        cover = read_picture(cover_paths[name])
+        identities[name] = identify(cover.pixels, cover.others)
+        return cover, read_picture(stego_paths[name])
+
+    audit = compare([name for name in cover_paths if name in stego_paths], read)
+    faults = {
+        "strays: covers without a stego": _strays(cover_paths, stego_paths),
+        "strays: stegos without a cover": _strays(stego_paths, cover_paths),
+        **audit.faults,
+        "duplicate covers": _duplicates(dict(sorted(identities.items()))),
+    }
+    audit.faults = {kind: names for kind, names in faults.items() if names}
+    return audit
+
+
+def _strays(paths: Mapping[str, Path], others: Mapping[str, Path]) -> list[str]:
+    return [path.name for name, path in paths.items() if name not in others]
+
+
+def _duplicates(identities: Mapping[str, Identity]) -> list[str]:
+    first: dict[str, str] = {}
+    labelled = zip(identities, photographs(list(identities.values())), strict=True)
+    return [f"{name} = {first[label]}" for name, label in labelled if first.setdefault(label, name) != name]
+
+
+def compare(names: list[str], read: Callable[[str], tuple[Picture, Picture]]) -> Audit:
+    """The faults that show between covers and their stegos, which `read` gives by name."""
 
     def examine(name: str) -> _Pair:
         try:
-            cover, stego = read_gray(cover_paths[name]), read_gray(stego_paths[name])
+            cover, stego = read(name)
         except ValueError as error:
             return _Pair(fault=("unreadable files", str(error)))
-        if cover.shape != stego.shape:
-            return _Pair(fingerprint(cover), ("pairs of different sizes", name))
-        changes = stego.numpy().astype(np.int16) - cover.numpy()
-        pair = _Pair(fingerprint(cover), change_rate=np.count_nonzero(changes) / changes.size)
+        if cover.pixels.shape != stego.pixels.shape:
+            return _Pair(fault=("pairs of different sizes", name))
+        changes = stego.pixels.numpy().astype(np.int16) - cover.pixels.numpy()
+        pair = _Pair(fingerprint(cover.pixels), change_rate=np.count_nonzero(changes) / changes.size)
         if not pair.change_rate:
             pair.fault = ("identical pairs", name)
-        elif not (is_jpeg(cover_paths[name]) and is_jpeg(stego_paths[name])):
+        elif not (cover.jpeg and stego.jpeg):
             if (largest := np.abs(changes).max()) > 1:
                 pair.fault = (LARGE_CHANGES, f"{name} (up to {largest})")
             else:
-                pair.sketch = _sketch(changes)
+                pair.sketch = keys.sketch(changes)
         return pair
 
-    names = [name for name in cover_paths if name in stego_paths]
-    first_with: dict[str, str] = {}
-    rates, waiting = [], {}
+    faults: dict[str, list[str]] = defaultdict(list)
+    rates, waiting, met = [], {}, set()
+    together = math.ceil(len(names) / max(1, math.ceil(len(names) / _NEIGHBOURS)))  # none is left alone
     for name, pair in zip(names, in_threads(examine, names, "checking"), strict=True):
         if pair.fault:
             faults[pair.fault[0]].append(pair.fault[1])
         if pair.change_rate is not None:
             rates.append(pair.change_rate)
-        if pair.fingerprint and first_with.setdefault(pair.fingerprint, name) != name:
-            faults["duplicate covers"].append(f"{name} = {first_with[pair.fingerprint]}")
-        elif pair.sketch is not None:
+        if pair.sketch is not None and pair.fingerprint not in met:  # equal covers rightly get equal keys
             waiting[name] = pair.sketch
-        if len(waiting) == _NEIGHBOURS or name == names[-1]:
-            faults[KEY_REUSE] += _sharing_a_key(waiting)
+            met.add(pair.fingerprint)
+        if len(waiting) == together or name == names[-1]:
+            faults[KEY_REUSE] += keys.sharing_a_key(waiting)
             waiting = {}
     return Audit(len(names), float(np.mean(rates or [0])), {kind: v for kind, v in faults.items() if v})
-
-
-def _sketch(changes: np.ndarray) -> Tensor:
-    """Which of two neighbouring pixels changed, summed down to _SKETCH values; correlations survive that.
-
-    Neighbours have nearly the same chance of a change, so the key decides between them, not the content.
-    """
-    changed = np.pad(changes.ravel() != 0, (0, -changes.size % (2 * _SKETCH)))
-    return torch.from_numpy(np.diff(changed.reshape(-1, _SKETCH, 2).sum(0, dtype=np.float32))[:, 0])
-
-
-def _sharing_a_key(sketches: dict[str, Tensor]) -> list[str]:
-    """Under independent keys each product of two sketches' values is as likely + as -."""
-    if len(sketches) < 2:
-        return []
-    maps = torch.stack(list(sketches.values()))
-    squares = maps.square()
-    sigmas = (maps @ maps.T).abs() / (squares @ squares.T).clamp_min(1).sqrt()
-    shared = (sigmas.fill_diagonal_(0) > _REUSE_SIGMAS).any(1)
-    return [name for name, found in zip(sketches, shared, strict=True) if found]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from .. import failures, files
@@ -13,7 +13,7 @@ from ..files import StrPath
 from ..progress import console, in_threads
 from ..spec import check_choice
 from .embedding import resolve_seed
-from .images import list_images, named_as_image, open_image, write_gray
+from .images import list_images, named_as_image, open_image, upright_gray, write_gray
 from .sources import Source, some
 
 FORMATS = ("png", "pgm")
@@ -38,7 +38,7 @@ def prepare(
     paths = list_images(source)
 
     def make(name: str) -> Tensor:
-        image = ImageOps.exif_transpose(open_image(paths[name])).convert("L")
+        image = upright_gray(open_image(paths[name]))
         if size is not None:
             if min(image.size) < size:  # enlarging would make an unnaturally smooth cover
                 raise ValueError(f"{paths[name]}: {image.width}x{image.height} is smaller than {size}x{size}")

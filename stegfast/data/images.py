@@ -1,5 +1,6 @@
 """Reading and writing image files."""
 
+import contextlib
 import io
 import os
 import re
@@ -7,10 +8,11 @@ import stat
 import struct
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from .. import failures, files
@@ -151,11 +153,6 @@ def open_image(path: files.StrPath) -> Image.Image:
         raise UnreadableImage(path, cause) from error
 
 
-def is_jpeg(path: files.StrPath) -> bool:
-    with Image.open(path) as image:
-        return image.format in _JPEG
-
-
 def lossy_format(image: Image.Image, path: files.StrPath) -> str | None:
     """The name of the file's format, if that may have changed the pixels."""
     if image.format == "WEBP":
@@ -194,17 +191,36 @@ def colour_planes(image: Image.Image) -> Tensor:
     return torch.from_numpy(planes[:1].copy() if gray else planes)
 
 
-def read_gray(path: files.StrPath) -> Tensor:
-    """uint8 (H, W). Equal colour planes count as gray, and a JPEG gives its luminance.
+class Picture(NamedTuple):
+    pixels: Tensor  # uint8 (H, W)
+    jpeg: bool = False
+    others: tuple[Tensor, ...] = ()  # forms in which the same photograph may be met, such as upright
+
+
+def upright_gray(image: Image.Image) -> Image.Image:
+    return ImageOps.exif_transpose(image).convert("L")
+
+
+def read_picture(path: files.StrPath) -> Picture:
+    """Equal colour planes count as gray, and a JPEG gives its luminance.
 
     True colour is refused: turning it gray would blur away a change of ±1.
     """
-    planes = colour_planes(open_image(path))
+    planes = colour_planes(image := open_image(path))
     if len(planes) > 1:
         raise ValueError(
             f"{path}: it is a colour image; make gray covers with `stegfast prepare` before embedding"
         )
-    return planes[0]
+    picture = Picture(planes[0], image.format in _JPEG)
+    with contextlib.suppress(Exception):  # the pixels are good, whatever state the tags are in
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            return picture._replace(others=(torch.from_numpy(np.array(upright_gray(image))),))
+    return picture
+
+
+def read_gray(path: files.StrPath) -> Tensor:
+    """uint8 (H, W); see `read_picture`."""
+    return read_picture(path).pixels
 
 
 def write_gray(pixels: Tensor, path: Path) -> None:

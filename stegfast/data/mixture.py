@@ -2,8 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -99,7 +98,8 @@ class Copy(Source):
     key: int | None = None
 
     def cover(self, name: str) -> Tensor:
-        cover = super().cover(name)
+        assert self.original is not None
+        cover = self.original.cover(name)
         if self.key is None:
             return resized(cover, self.size, self.repeat)
         return varied(cover, self.size, np.random.default_rng(self.key))
@@ -135,9 +135,9 @@ class Mixture:
         if self.vary and len(self.sizes) < 2:
             raise ValueError("vary needs two sizes or more, since a cover's first copy is never varied")
 
-    def settings(self) -> dict[str, Any] | None:
-        """None if nothing is mixed."""
-        return asdict(self) if self.sizes or self.embeddings else None
+    def __bool__(self) -> bool:
+        """Whether anything is mixed."""
+        return bool(self.sizes or self.embeddings)
 
     def _repeats(self) -> list[tuple[int | None, int]]:
         """Each size, with how often it has come before."""
@@ -155,7 +155,7 @@ class Mixture:
 
     def copies(self, source: Source, print_: str) -> list[Source]:
         """The sources that give one cover's training copies, which follow from its fingerprint."""
-        if not self.settings():
+        if not self:
             return [source]
         random, made = np.random.default_rng(int(print_, 16)), []
         for place, (size, repeat) in enumerate(self._repeats()):

@@ -1,6 +1,5 @@
 """Training pairs: decoded once into a file on disk, then drawn as paired, augmented batches."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from ..progress import in_threads
 from .embedding import change
 from .sources import Source
+from .spool import Spool
 
 _SCALE = 2**16 - 1  # probabilities are kept in 16 bits
 
@@ -18,30 +18,21 @@ _SCALE = 2**16 - 1  # probabilities are kept in 16 bits
 class Pairs:
     """Holds each cover with its stego, or for a `fresh` stego at each draw, its change probabilities.
 
-    The pixels lie in an unnamed, memory-mapped file in `folder`, so they may outgrow memory.
+    The pixels wait on disk, in `folder`.
     """
 
     def __init__(
         self, covers: Sequence[tuple[Source, str]], folder: Path, fresh: bool = True, progress: bool = True
     ) -> None:
-        self._places: list[tuple[int, np.dtype, tuple[int, ...]]] = []
-        with tempfile.TemporaryFile(dir=folder) as file:
-            for record in in_threads(lambda item: _record(*item, fresh), covers, "preparing pairs", progress):
-                self._places.append((file.tell(), record.dtype, record.shape))
-                file.write(record.tobytes())
-            file.flush()
-            self._bytes = np.memmap(file, mode="r")
+        records = in_threads(lambda item: _record(*item, fresh), covers, "preparing pairs", progress)
+        self._records = Spool(records, folder)
 
     def __len__(self) -> int:
-        return len(self._places)
-
-    def _read(self, index: int) -> np.ndarray:
-        offset, dtype, shape = self._places[index]
-        return np.ndarray(shape, dtype, self._bytes, offset)
+        return len(self._records)
 
     def whole(self, index: int) -> Tensor:
         """uint8 (2, 1, H, W): a cover and its stored stego."""
-        record = self._read(index)
+        record = self._records[index]
         return torch.from_numpy(np.stack([record["cover"], record["stego"]]))[:, None]
 
     def batch(
@@ -52,7 +43,7 @@ class Pairs:
         Crops are at most `side` square, and no larger than the batch's smallest image. `boost`
         multiplies the change probabilities.
         """
-        records = [r.T if r.shape[0] > r.shape[1] else r for r in map(self._read, indices)]
+        records = [r.T if r.shape[0] > r.shape[1] else r for r in (self._records[i] for i in indices)]
         height, width = (min(side or 2**31, *(r.shape[axis] for r in records)) for axis in (0, 1))
         out = np.empty((2, len(records), height, width), np.uint8)
         for i, (record, (top, left, *flips)) in enumerate(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..files import StrPath
 from .embedding import change_probabilities, check_payload, embed_one
-from .images import list_images, read_gray
+from .images import Picture, list_images, read_picture
 
 
 @contextlib.contextmanager
@@ -53,8 +53,10 @@ class Source:
         return list_images(self.covers, besides=self.stegos)
 
     @cached_property
-    def _stego_paths(self) -> dict[str, Path]:
-        assert self.stegos is not None
+    def stego_paths(self) -> dict[str, Path]:
+        """The given stegos, by name."""
+        if self.stegos is None:
+            return {}
         stegos = list_images(self.stegos, besides=self.covers)
         if strays := self.paths.keys() - stegos.keys():
             raise ValueError(f"{self.stegos} has no stego named {some(strays)}; pairs share a name")
@@ -64,18 +66,21 @@ class Source:
 
     def inputs(self) -> list[StrPath]:
         """Its folders, and their files, which may be links to other places."""
-        stegos = [] if self.stegos is None else [self.stegos, *self._stego_paths.values()]
+        stegos = [] if self.stegos is None else [self.stegos, *list_images(self.stegos, self.covers).values()]
         return [self.covers, *self.paths.values(), *stegos]
 
+    def read(self, path: Path) -> Picture:
+        return read_picture(path)
+
     def cover(self, name: str) -> Tensor:
-        return read_gray(self.paths[name])
+        return self.read(self.paths[name]).pixels
 
     def stego(self, name: str, cover: Tensor, seed: int = 0) -> Tensor:
         if self.algorithm is not None and self.payload is not None:
             with naming(self.paths[name]):
                 return embed_one(cover, self.algorithm, self.payload, seed)
-        path = self._stego_paths[name]
-        stego = read_gray(path)
+        path = self.stego_paths[name]
+        stego = self.read(path).pixels
         if stego.shape != cover.shape:
             raise ValueError(f"{path} is {tuple(stego.shape)}, but its cover is {tuple(cover.shape)}")
         if torch.equal(stego, cover):

@@ -1,9 +1,16 @@
-"""Splits by cover. A cover is known by its pixels, so copies under other names stay together."""
+"""Splits by cover. All the copies of a photograph stay together."""
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
 
 PARTS = ("train", "validation", "test")
+
+
+def check_ratios(ratios: Sequence[float]) -> None:
+    if len(ratios) != 3 or not sum(ratios) < 1e100 or min(ratios) < 0 or min(ratios[:2]) <= 0:
+        raise ValueError(
+            f"a split is three numbers, train:validation:test, the first two over zero; got {tuple(ratios)}"
+        )
 
 
 def split(
@@ -13,7 +20,7 @@ def split(
     trained_on: Collection[str] = (),
     validated_on: Collection[str] = (),
 ) -> dict[str, list[str]]:
-    """Deals names, given with their fingerprints, into the three PARTS.
+    """Deals names, given with the labels of their photographs, into the three PARTS.
 
     Covers that the starting weights were `trained_on` or `validated_on` keep that part, so that
     transfer never tests on what it has seen.
@@ -21,8 +28,7 @@ def split(
     >>> [len(part) for part in split({f"{i}": f"{i}" for i in range(20)}, (8, 1, 1)).values()]
     [16, 2, 2]
     """
-    if len(ratios) != 3 or min(ratios) < 0 or min(ratios[:2]) <= 0:
-        raise ValueError(f"a split is train:validation:test, the first two over zero; got {tuple(ratios)}")
+    check_ratios(ratios)
     distinct = set(prints.values())
     part = dict.fromkeys(distinct & set(validated_on), "validation")
     part |= dict.fromkeys(distinct & set(trained_on), "train")
@@ -34,5 +40,9 @@ def split(
         fresh = fresh[missing:]
     parts = {name: [n for n, p in prints.items() if part.get(p, "train") == name] for name in PARTS}
     if not parts["train"] or not parts["validation"]:
-        raise ValueError(f"{len(distinct)} distinct cover(s) leave none for training or none for validation")
+        known = len(distinct & {*trained_on, *validated_on})
+        raise ValueError(
+            f"{len(distinct)} distinct cover(s) leave none for training or none for validation"
+            + (f", as the {known} that the starting weights have seen keep their part" if known else "")
+        )
     return parts

@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from itertools import compress
 from pathlib import Path
 
 import torch
 
 from ..backends import choose_device
-from ..data.embedding import fingerprint
+from ..data.identity import Identity, identify, photographs
 from ..data.mixture import resized
+from ..data.seen import seen
 from ..data.sources import some
 from ..files import StrPath, check_writable
 from ..models import Network
@@ -19,6 +21,8 @@ from .evidence import Evidence, Unjudgeable
 from .exhibits import find, read_all
 from .tiling import Scanner
 from .verdicts import LEAST_COVERS, Limits, Sample, limits_of
+
+COPY = "it is a copy of another"
 
 
 def calibrate(
@@ -80,20 +84,49 @@ def _study(
 ) -> tuple[dict[str, dict[Path, list[Sample]]], dict[str, list[Path]]]:
     """Each usable cover's samples, by kind and path; and the other files, by the cause."""
     samples: dict[str, dict[Path, list[Sample]]] = defaultdict(dict)
-    left_out = defaultdict(list)
-    scanner = Scanner(network)
-    known = dict.fromkeys(network.card.get("trained_on", ()), "the model was trained on it")
-    for exhibit in read_all(covers, "calibrating", progress=True):
+    left_out: dict[str, list[Path]] = defaultdict(list)
+    scanner, candidates = Scanner(network), _candidates(network, covers, left_out)
+    rivals = defaultdict(list)
+    for exhibit in read_all([(path, False) for path in candidates], "calibrating", progress=True):
+        if exhibit.planes is None:
+            raise ValueError(f"{exhibit.path}: {exhibit.error}")
+        distinct = sorted({min(size, *exhibit.planes.shape[1:]) for size in sizes})
+        copies = [torch.stack([resized(plane, size) for plane in exhibit.planes]) for size in distinct]
         try:
-            if exhibit.planes is None:
-                raise Unjudgeable(exhibit.error or f"it is {exhibit.lossy}")
-            if (print_ := fingerprint(exhibit.planes.squeeze(0))) in known:
-                raise Unjudgeable(known[print_])
-            known[print_] = "it is a copy of another"
-            distinct = sorted({min(size, *exhibit.planes.shape[1:]) for size in sizes})
-            copies = [torch.stack([resized(plane, size) for plane in exhibit.planes]) for size in distinct]
             found = [Evidence(scanner, planes) for planes in copies or [exhibit.planes]]
-            samples[found[0].kind][exhibit.path] = [Sample.of(evidence) for evidence in found]
         except Unjudgeable as cause:
             left_out[str(cause)].append(exhibit.path)
+            continue
+        rivals[found[0].kind, candidates[exhibit.path]].append((exhibit.path, list(map(Sample.of, found))))
+    for (kind, _), forms in rivals.items():
+        # If one copy is a stego of another, it is the one with the higher score.
+        (path, kept), *rest = sorted(forms, key=lambda form: form[1][-1].odds)
+        samples[kind][path] = kept
+        for path, _ in rest:
+            left_out[COPY].append(path)
     return samples, left_out
+
+
+def _candidates(
+    network: Network, covers: Sequence[tuple[Path, bool]], left_out: dict[str, list[Path]]
+) -> dict[Path, str]:
+    """The largest copies of the photographs that did not train the model, with their photographs' labels."""
+    identities: dict[Path, Identity] = {}
+    shapes = {}
+    for exhibit in read_all(covers, "reading covers", progress=True):
+        if exhibit.planes is None:
+            left_out[exhibit.error or f"it is {exhibit.lossy}"].append(exhibit.path)
+        else:
+            identities[exhibit.path] = identify(exhibit.planes)
+            shapes[exhibit.path] = len(exhibit.planes), exhibit.planes[0].numel()
+    for path in list(compress(identities, seen(network.card, list(identities.values()), "trained_on"))):
+        left_out["the model was trained on it"].append(path)
+        del identities[path]
+    labels = dict(zip(identities, photographs(list(identities.values())), strict=True))
+    largest: dict[tuple[str, int], int] = {}  # pixels, by photograph and number of planes
+    for path in sorted(labels, key=shapes.__getitem__, reverse=True):
+        planes, pixels = shapes[path]
+        if pixels < largest.setdefault((labels[path], planes), pixels):
+            left_out[COPY].append(path)
+            del labels[path]
+    return labels

@@ -35,6 +35,12 @@ def _checksum(header: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
     return digest.hexdigest()
 
 
+def digest(model: Network) -> str:
+    """Stands for all that training takes from starting weights: the tensors, and the covers that they saw."""
+    seen = {use: model.card.get(use) for use in ("trained_on", "validated_on")}
+    return _checksum(seen, model.state_dict())[:16]
+
+
 def save(model: Network, path: files.StrPath) -> None:
     """Writes a network from `models.create`, with its settings and card, replacing `path` atomically."""
     model = getattr(model, "_orig_mod", model)  # what torch.compile wraps

@@ -1,86 +1,133 @@
 """Which covers a run trains, validates and tests on. Bad data fails here, before any training."""
 
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
 
 from ..data import audit, splits
 from ..data.embedding import fingerprint
+from ..data.identity import Identity, identify, photographs
+from ..data.images import Picture
 from ..data.mixture import Mixture, resized
+from ..data.seen import USES, remembered, seen
 from ..data.sources import Source, naming, some
+from ..data.spool import Spool
 from ..models import Network
 from ..progress import console, in_threads
+from .settings import Contents, Settings
+
+
+class Decoded(Source):
+    """A source whose files are read once, now. Their pixels wait in `folder`."""
+
+    def __init__(self, source: Source, folder: Path, progress: bool) -> None:
+        super().__init__(source.covers, source.stegos, source.algorithm, source.payload)
+        self.paths, self.stego_paths = source.paths, source.stego_paths
+        self.identities: dict[Path, Identity] = {}
+        self._places: dict[Path, tuple[int, bool]] = {}  # in the spool; whether it is a JPEG
+        covers, paths = set(self.paths.values()), [*self.paths.values(), *self.stego_paths.values()]
+
+        def read(path: Path) -> Picture:
+            pixels, _, others = picture = source.read(path)
+            self.identities[path] = (
+                identify(pixels, others) if path in covers else Identity((fingerprint(pixels),))
+            )
+            return picture
+
+        def arrays() -> Iterator[np.ndarray]:
+            for place, picture in enumerate(in_threads(read, paths, "reading images", progress)):
+                self._places[paths[place]] = place, picture.jpeg
+                yield picture.pixels.numpy()
+
+        self._spool = Spool(arrays(), folder)
+
+    def read(self, path: Path) -> Picture:
+        place, jpeg = self._places[path]
+        return Picture(torch.from_numpy(self._spool[place].copy()), jpeg)
+
+    def hashes(self, paths: dict[str, Path]) -> dict[str, str]:
+        return {name: self.identities[path].hashes[0] for name, path in paths.items()}
+
+    def check_stegos(self, warn: bool) -> None:
+        faults = audit.compare(
+            list(self.stego_paths),
+            lambda name: (self.read(self.paths[name]), self.read(self.stego_paths[name])),
+        ).faults
+        if names := faults.get(audit.KEY_REUSE):
+            raise ValueError(
+                f"the stegos in {self.stegos} share an embedding key ({some(names)}), so a network would "
+                "learn the key and score falsely well; embed again, or pass --no-check"
+            )
+        if (names := faults.get(audit.LARGE_CHANGES)) and warn:
+            console.print(
+                f"Some pairs differ by more than ±1, as after resizing or a wrong pairing: {some(names)}"
+            )
+
+
+class Cover(NamedTuple):
+    source: Decoded
+    name: str
+    identity: Identity
 
 
 class Corpus:
-    """Reads every cover of `source` and of the training-only `extras` once, and knows it by its pixels."""
+    """The covers of `sources`. The first source is split, and the others only train."""
 
     def __init__(
-        self, source: Source, extras: Sequence[Source], mixture: Mixture, network: Network, progress: bool
+        self, sources: Sequence[Decoded], settings: Settings, network: Network, by_hash: bool
     ) -> None:
-        self.source, self.extras, self.mixture, self.network = source, extras, mixture, network
-        self._resized: dict[str, str] = {}  # a cover's fingerprint at the first size, by its own
-        self._prints, *self._extra_prints = (self._survey(each, progress) for each in (source, *extras))
+        """`by_hash` counts only equal pixels as one photograph, as runs of format version 1 do."""
+        self.sources, self.settings, self.network, self._by_hash = sources, settings, network, by_hash
+        self.mixture = settings.mixture or Mixture()
+        self.covers = [self._cover(source, name) for source in sources for name in source.paths]
+        self._own = self.covers[: len(sources[0].paths)]
 
-    def _survey(self, source: Source, progress: bool) -> dict[str, str]:
-        sizes = self.mixture.sizes
+    def _cover(self, source: Decoded, name: str) -> Cover:
+        pixels, identity = source.cover(name), source.identities[source.paths[name]]
+        with naming(source.paths[name]):
+            for shape in self.mixture.shapes(pixels.shape):
+                self.network.check_size(*shape)
+        first = [fingerprint(resized(pixels, size)) for size in self.mixture.sizes[:1]]
+        return Cover(source, name, replace(identity, hashes=(*identity.hashes, *first)))
 
-        def read(name: str) -> str:
-            cover = source.cover(name)
-            with naming(source.paths[name]):
-                for shape in self.mixture.shapes(cover.shape):
-                    self.network.check_size(*shape)
-            print_ = fingerprint(cover)
-            self._resized[print_] = fingerprint(resized(cover, sizes[0])) if sizes else print_
-            return print_
+    @cached_property
+    def _photographs(self) -> list[str]:
+        return photographs(
+            [Identity(c.identity.hashes) if self._by_hash else c.identity for c in self.covers]
+        )
 
-        names = list(source.paths)
-        return dict(zip(names, in_threads(read, names, "reading covers", progress), strict=True))
+    def split(self) -> dict[str, list[str]]:
+        """The names in each part. What the starting weights have seen keeps its part."""
+        identities, labels = [cover.identity for cover in self.covers], np.array(self._photographs)
+        known = {use: labels[seen(self.network.card, identities, use)].tolist() for use in USES}
+        by_name = dict(zip(self.sources[0].paths, self._photographs, strict=False))
+        return splits.split(by_name, self.settings.split, self.settings.split_seed, **known)
 
-    def digest(self) -> str:
-        everything = repr([sorted(each.items()) for each in (self._prints, *self._extra_prints)])
-        return hashlib.sha256(everything.encode()).hexdigest()[:16]
-
-    def deal(self, ratios: Sequence[float], seed: int, extra_only: bool) -> None:
-        """Sets the split's `parts`, the `training` and `validation` covers, and the card's `seen`."""
-        prints = self._prints
-        before = {key: set(self.network.card.get(key, ())) for key in ("trained_on", "validated_on")}
-        known = {
-            key: old | {p for p, small in self._resized.items() if small in old}
-            for key, old in before.items()
-        }
-        self.parts = splits.split(prints, ratios, seed, **known)
-        held_out = self._with_resized(prints[name] for name in self.parts["validation"] + self.parts["test"])
-        pool = [(self.source, name, prints[name]) for name in self.parts["train"] if not extra_only]
-        for extra, names in zip(self.extras, self._extra_prints, strict=True):
+    def deal(self, parts: dict[str, list[str]]) -> None:
+        """Sets the `training` and `validation` covers, and the card's entries for them, `seen`."""
+        own = {cover.name: cover for cover in self._own}
+        pool = [] if self.settings.extra_only else [own[name] for name in parts["train"]]
+        if extras := self.covers[len(own) :]:
+            labels = dict(zip(own, self._photographs, strict=False))
+            held_out = {labels[name] for name in parts["validation"] + parts["test"]}
             pool += [
-                (extra, name, print_)
-                for name, print_ in names.items()
-                if not self._with_resized([print_]) & held_out
+                c for c, p in zip(extras, self._photographs[len(own) :], strict=True) if p not in held_out
             ]
 
-        self.training = [(copy, name) for each, name, p in pool for copy in self.mixture.copies(each, p)]
-        first = self.mixture.first(self.source)
-        self.validation = [(first, name) for name in self.parts["validation"]]
-        now = {
-            "trained_on": [print_ for *_, print_ in pool],
-            "validated_on": [prints[name] for name in self.parts["validation"]],
+        copies, first = self.mixture.copies, self.mixture.first(self.sources[0])
+        self.training = [(copy, c.name) for c in pool for copy in copies(c.source, c.identity.hashes[0])]
+        self.validation = [(first, name) for name in parts["validation"]]
+        used = {
+            "trained_on": [cover.identity for cover in pool],
+            "validated_on": [own[name].identity for name in parts["validation"]],
         }
-        self.seen = {key: sorted(before[key] | self._with_resized(now[key])) for key in before}
-
-    def _with_resized(self, prints: Iterable[str]) -> set[str]:
-        return {each for print_ in prints for each in (print_, self._resized[print_])}
+        self.seen = remembered(self.network.card, used)
 
 
-def check_stegos(source: Source, warn: bool) -> None:
-    if source.stegos is None:
-        return
-    faults = audit.check(source.covers, source.stegos).faults
-    if names := faults.get(audit.KEY_REUSE):
-        raise ValueError(
-            f"the stegos in {source.stegos} share an embedding key ({some(names)}), so a network would "
-            "learn the key and score falsely well; embed again, or pass --no-check"
-        )
-    if (names := faults.get(audit.LARGE_CHANGES)) and warn:
-        console.print(
-            f"Some pairs differ by more than ±1, as after resizing or a wrong pairing: {some(names)}"
-        )
+def contents(sources: Sequence[Decoded]) -> Contents:
+    return Contents.of([s.hashes(s.paths) for s in sources], [s.hashes(s.stego_paths) for s in sources])

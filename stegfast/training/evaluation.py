@@ -1,5 +1,6 @@
 """Measures a detector on covers that it has not seen."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..backends import choose_device
-from ..data.embedding import fingerprint
+from ..data.identity import Identity, identify
+from ..data.seen import USES, seen
 from ..data.sources import Source, naming
 from ..files import StrPath
 from ..models import Network
@@ -35,10 +37,6 @@ def score(model: Network, pairs: Iterable[Tensor]) -> np.ndarray:
     return torch.stack(logits).diff()[..., 0].cpu().numpy()
 
 
-def seen_covers(model: Network) -> set[str]:
-    return {*model.card.get("trained_on", ()), *model.card.get("validated_on", ())}
-
-
 def evaluate(
     model: Network | StrPath,
     covers: StrPath,
@@ -53,36 +51,41 @@ def evaluate(
     """Scores whole covers and their stegos: given ones, or fresh ones from `algorithm`, `payload` and `seed`.
 
     The model's card lists the covers that it was trained and validated on, and these are left out
-    unless `include_seen`. So the folder that a run trained on yields that run's test split.
+    with their copies, unless `include_seen`. So the folder that a run trained on yields its test split.
+    A given network stays where it is; with a `device`, a copy of it runs there.
     """
     source = Source(covers, stegos, algorithm, payload)
-    network = model if isinstance(model, Network) else load(model).to(choose_device(device))
+    if not isinstance(model, Network):
+        network = load(model).to(choose_device(device))
+    else:
+        network = model if device is None else copy.deepcopy(model).to(choose_device(device))
     return evaluate_names(network, source, list(source.paths), seed, include_seen)
 
 
 def evaluate_names(
     model: Network, source: Source, names: Sequence[str], seed: int = 0, include_seen: bool = False
 ) -> Evaluation:
-    seen, scored = set() if include_seen else seen_covers(model), []
+    scored = list(names) if include_seen else _unseen(model, source, names)
 
-    def read(name: str) -> Tensor | None:
+    def read(name: str) -> Tensor:
         cover = source.cover(name)
-        if fingerprint(cover) in seen:
-            return None
         with naming(source.paths[name]):
             model.check_size(*cover.shape)
         return torch.stack([cover, source.stego(name, cover, seed)])[:, None]
 
-    def unseen() -> Iterable[Tensor]:
-        for name, pair in zip(names, in_threads(read, names, "evaluating"), strict=True):
-            if pair is not None:
-                scored.append(name)
-                yield pair
-        if not scored:
-            raise ValueError(
-                f"the model was trained or validated on every cover in {source.covers}; "
-                "--include-seen scores them anyway"
-            )
-
-    scores = score(model, unseen())
+    scores = score(model, in_threads(read, scored, "evaluating"))
     return Evaluation(metrics.estimates(scores), scored, scores, len(names) - len(scored))
+
+
+def _unseen(model: Network, source: Source, names: Sequence[str]) -> list[str]:
+    def read(name: str) -> Identity:
+        picture = source.read(source.paths[name])
+        return identify(picture.pixels, picture.others)
+
+    known = seen(model.card, list(in_threads(read, names, "reading covers")), *USES)
+    if known.all():
+        raise ValueError(
+            f"the model was trained or validated on every cover in {source.covers}; "
+            "--include-seen scores them anyway"
+        )
+    return [name for name, found in zip(names, known, strict=True) if not found]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +12,16 @@ import numpy as np
 from .. import files
 from ..backends import choose_device
 from ..data.embedding import fingerprint
-from ..data.images import write_gray
+from ..data.images import Picture
 from ..data.sources import Source
 from ..models import create
 from ..models.storage import load
-from ..progress import console
+from ..progress import console, in_threads
 from ..spec import check_choice
 from . import recipes
 from .evaluation import evaluate_names
 from .runs import Run
+from .settings import Contents
 from .workflow import train
 
 SETTINGS = (("wow", 0.2), ("wow", 0.4), ("s-uniward", 0.2), ("s-uniward", 0.4))
@@ -63,6 +65,7 @@ ROWS = {
     ),
 }
 NEED_A_SECOND_SET = ("second-set", "cross-source", "pooled")
+NO_SECOND_SET = "it needs a second set of covers (--second)"
 
 
 class Cell(NamedTuple):
@@ -81,6 +84,22 @@ class Cell(NamedTuple):
     @property
     def variant(self) -> str:
         return self.row.partition("+")[2]
+
+    def source(self, covers: files.StrPath) -> Source:
+        kind = Rectangles if self.variant == "arbitrary-sizes" else Source
+        return kind(covers, None, self.algorithm, self.payload)
+
+
+class Rectangles(Source):
+    """A random rectangle of each cover, with sides from three quarters of the cover's to all of them."""
+
+    def read(self, path: Path) -> Picture:
+        cover, jpeg, others = whole = super().read(path)
+        random = np.random.default_rng(int(fingerprint(cover), 16))
+        for axis, side in enumerate(cover.shape):
+            length = int(random.integers(side * 3 // 4, side + 1))
+            cover = cover.narrow(axis, int(random.integers(side - length + 1)), length)
+        return Picture(cover.contiguous(), jpeg, (whole.pixels, *others))
 
 
 def grid(paper: str, patterns: Sequence[str] = ()) -> list[Cell]:
@@ -118,55 +137,65 @@ def reproduce(
     cells, out, source = grid(paper, rows), Path(out), Source(covers, None, *SETTINGS[0])
     common: dict[str, Any] = {"minutes": minutes, "steps": steps, "seed": seed, "device": device}
     common |= {"recipe": paper if recipe == "paper" else recipe, "split": recipes.find(paper, paper).split}
-    size, notes = source.cover(next(iter(source.paths))).shape, {}
+    size, chosen = source.cover(next(iter(source.paths))).shape, choose_device(device)
     sources = [source] if second is None else [source, Source(second, None, *SETTINGS[0])]
     files.check_apart([out], [path for each in sources for path in each.inputs()])
+    notes = _check_earlier(paper, out, covers, second)
 
-    def run(cell: Cell) -> tuple[Path, files.StrPath]:
-        """Returns the run's folder and the covers that it split."""
-        folder, options = covers, dict[str, Any]()
+    def run(cell: Cell) -> Run:
+        options: dict[str, Any] = {}
         if cell.variant == "transfer":
-            options["init"] = Run(run(Cell(cell.model, cell.algorithm, cell.payload / 2))[0]).weights
+            options["init"] = run(Cell(cell.model, cell.algorithm, cell.payload / 2)).weights
         if cell.variant in NEED_A_SECOND_SET:
             options |= {"extra": [second], "extra_only": cell.variant == "cross-source"}
         if cell.variant in ("cross-source", "pooled"):
-            options["init"] = Run(run(cell._replace(row=cell.model))[0]).weights
-        if cell.variant == "arbitrary-sizes":
-            folder = _rectangles(source, out / "rectangles")
+            options["init"] = run(cell._replace(row=cell.model)).weights
         console.print(cell.name)
-        options |= {"algorithm": cell.algorithm, "payload": cell.payload}
-        train(folder, out / cell.name, cell.model, **common, **options)
-        return out / cell.name, folder
+        train(cell.source(covers), out / cell.name, cell.model, **common, **options)
+        return Run(out / cell.name)
 
     for cell in cells:
         if cell.variant in NEED_A_SECOND_SET and second is None:
-            notes[cell.row] = "it needs a second set of covers (--second)"
+            notes[cell.row] = NO_SECOND_SET
         elif (side := create(cell.model).fixed_size) and size != (side, side):
             notes[cell.row] = f"it takes only {side}x{side} covers"
         else:
-            folder, used = run(cell)
-            if not (folder / "test.json").exists():
-                model = load(Run(folder).weights).to(choose_device(device))
-                test = evaluate_names(model, Source(used, None, *cell[1:]), Run(folder).split()["test"])
+            done, used = run(cell), cell.source(covers)
+            if not (done.folder / "test.json").exists():
+                model, parts = load(done.weights).to(chosen), done.split(used.paths)
+                if parts is None:
+                    raise FileNotFoundError(f"{done.folder} has lost its split.json")
+                test = evaluate_names(model, used, parts["test"])
                 result = {"pairs": len(test.names), "minutes": model.card["minutes"], **test.metrics}
-                files.write(folder / "test.json", json.dumps(result))
+                files.write(done.folder / "test.json", json.dumps(result))
             files.write(out / "table.md", _table(paper, out, notes))
     out.mkdir(parents=True, exist_ok=True)
     files.write(out / "table.md", table := _table(paper, out, notes))
     return table
 
 
-def _rectangles(source: Source, folder: Path) -> Path:
-    """A random rectangle of each cover, with sides from three quarters of the cover's to all of them."""
-    for name in source.paths:
-        if not (path := folder / f"{name}.png").exists():
-            cover = source.cover(name)
-            random = np.random.default_rng(int(fingerprint(cover), 16))
-            for axis, side in enumerate(cover.shape):
-                length = int(random.integers(side * 3 // 4, side + 1))
-                cover = cover.narrow(axis, int(random.integers(side - length + 1)), length)
-            write_gray(cover, path)
-    return folder
+def _check_earlier(
+    paper: str, out: Path, covers: files.StrPath, second: files.StrPath | None
+) -> dict[str, str]:
+    """Raises if any cell in `out` read other covers. Gives notes on the rows that it cannot check."""
+
+    @cache
+    def hashes(folder: Path, rectangles: bool = False) -> dict[str, str]:
+        source = (Rectangles if rectangles else Source)(folder, None, *SETTINGS[0])
+        found = in_threads(lambda name: fingerprint(source.cover(name)), list(source.paths), "reading covers")
+        return dict(zip(source.paths, found, strict=True))
+
+    notes = {}
+    for cell in grid(paper):
+        if (run := Run(out / cell.name)).record():
+            read = [hashes(Path(covers), isinstance(cell.source(covers), Rectangles))]
+            if cell.variant not in NEED_A_SECOND_SET:
+                run.check(Contents.of(read))
+            elif second is not None:
+                run.check(Contents.of([*read, hashes(Path(second))]))
+            else:
+                notes[cell.row] = NO_SECOND_SET
+    return notes
 
 
 def _table(paper: str, out: Path, notes: dict[str, str]) -> str:
@@ -176,8 +205,8 @@ def _table(paper: str, out: Path, notes: dict[str, str]) -> str:
         "| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |",
     ]
     for cell in grid(paper):
-        if (path := out / cell.name / "test.json").exists():
-            result = json.loads(path.read_bytes())
+        if (path := out / cell.name / "test.json").exists() and cell.row not in notes:
+            result = files.read_record(path, ("accuracy", "pairs"), "delete it to test that cell again")
             published = PUBLISHED.get(cell.row, ("",) * 4)[SETTINGS.index(cell[1:])]
             accuracy, low, high, tpr, fpr = (
                 f"{100 * v:.1f}" for v in (*result["accuracy"], result["tpr"][0], result["fpr"][0])

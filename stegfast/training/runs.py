@@ -1,58 +1,122 @@
 """A run's folder. Every file is replaced in one step, so a run may be killed at any moment."""
 
+import contextlib
 import csv
 import io
 import json
-import pickle
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 
-from .. import files
+from .. import failures, files
+from ..data.splits import PARTS
+from ..progress import console
 from .plots import plot_curve
+from .settings import Contents, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 1 knew `init` by its file's hash. These are shipped files whose cards have changed since.
+_SHIPPED_DIGESTS = {"6d189299b8a28193": "22aa5d4d6ecb5c07", "7d53d83081d0e661": "f7d7c93bad603068"}
 
 
 class Run:
     def __init__(self, folder: files.StrPath) -> None:
         self.folder = Path(folder)
         self.weights = self.folder / "model.safetensors"  # written last: the mark of a finished run
-        self._settings, self._split = self.folder / "run.json", self.folder / "split.json"
+        self._record, self._split = self.folder / "run.json", self.folder / "split.json"
         self._checkpoint = self.folder / "checkpoint.pt"
 
-    def check(self, settings: Mapping[str, Any]) -> None:
-        """Raises unless the folder is free, or holds a run that agrees with these settings."""
-        if not self._settings.exists():
-            if self.folder.exists() and any(not p.name.startswith(".") for p in self.folder.iterdir()):
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder, and keeps other commands out. The system drops the lock of a killed process."""
+        made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(lock := self.folder / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise FileExistsError(f"another command is training in {self.folder}") from None
+        with held:
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    lock.unlink()
+                    for folder in made:  # only if the run never began
+                        folder.rmdir()
+
+    def record(self) -> dict[str, Any]:
+        """What `run.json` holds; nothing if the folder is free."""
+        if not self._record.exists():
+            if any(not path.name.startswith(".") for path in self.folder.glob("*")):
                 raise FileExistsError(f"{self.folder} is not empty and holds no run; choose another folder")
+            return {}
+        remedy = "restore it, or train in another folder"
+        record = files.read_record(self._record, ("version", "model", "covers"), remedy)
+        if record["version"] not in (1, FORMAT_VERSION):
+            raise ValueError(
+                f"{self._record} has format version {record['version']}: it needs a newer stegfast"
+            )
+        return record
+
+    def check(self, facts: Settings | Contents, init_file: files.StrPath | None = None) -> None:
+        """Raises unless the folder is free, or holds a run that agrees with these facts."""
+        if not (saved := self.record()):
             return
-        saved = json.loads(self._settings.read_bytes())
-        if saved.get("version") != FORMAT_VERSION:
-            raise ValueError(f"{self._settings} is not a run of format version {FORMAT_VERSION}")
-        for key, value in json.loads(json.dumps(settings)).items():
+        given = json.loads(json.dumps(asdict(facts)))
+        if saved["version"] == 1:  # it did not record all, and what it lacks is taken on trust
+            digests = _SHIPPED_DIGESTS | ({files.sha256(init_file)[:16]: given["init"]} if init_file else {})
+            saved = given | saved | {"init": digests.get(saved.get("init", ""), saved.get("init"))}
+        for key, value in given.items():
             if saved.get(key) != value:
+                setting = f"with {key} {saved.get(key)}, not {value}"
                 raise FileExistsError(
-                    f"{self.folder} holds a run with {key} {saved.get(key)}, not {value}; "
+                    f"{self.folder} holds a run "
+                    f"{f'on other {key}'.replace('_', ' ') if isinstance(facts, Contents) else setting}; "
                     "repeat its command to resume it, or choose another folder"
                 )
 
-    def start(self, settings: Mapping[str, Any], split: Mapping[str, Sequence[str]]) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        files.write(self._settings, json.dumps({"version": FORMAT_VERSION, **settings}, indent=1))
-        files.write(self._split, json.dumps(split, indent=1))
+    def describe(self, settings: Settings, contents: Contents) -> None:
+        """Writes `run.json`. An existing run keeps its version, which says how it tells photographs apart."""
+        saved = self.record()
+        if saved and contents.given_stegos and "given_stegos" not in saved:
+            console.print(
+                f"{self._record} did not say which stegos it had; these are now recorded as its own."
+            )
+        record = {"version": saved.get("version", FORMAT_VERSION), **asdict(settings), **asdict(contents)}
+        if not saved.keys() >= record.keys():
+            files.write(self._record, json.dumps(record, indent=1))
 
-    def split(self) -> dict[str, list[str]]:
-        return json.loads(self._split.read_bytes())
+    def split(self, names: Collection[str]) -> dict[str, list[str]] | None:
+        """The saved split of the covers of these names, if there is one."""
+        if not self._split.exists():
+            return None
+        parts = files.read_record(self._split, PARTS, remedy := "delete it to split the covers again")
+        if sorted(str(name) for part in PARTS for name in parts[part] or ()) != sorted(names):
+            raise ValueError(f"{self._split} does not list each cover once; {remedy}")
+        return parts
+
+    def save_split(self, parts: Mapping[str, Sequence[str]]) -> None:
+        files.write(self._split, json.dumps(parts, indent=1))
 
     def checkpoint(self) -> dict[str, Any] | None:
         if not self._checkpoint.exists():
             return None
+        content = self._checkpoint.read_bytes()
         try:
-            return torch.load(self._checkpoint, "cpu", weights_only=True)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+            with zipfile.ZipFile(
+                io.BytesIO(content)
+            ) as archive:  # torch writes checksums, but never tests them
+                if member := archive.testzip():
+                    raise zipfile.BadZipFile(member)
+            return torch.load(io.BytesIO(content), "cpu", weights_only=True)
+        except Exception as error:  # damage makes either reader raise nearly anything
+            if failures.out_of_memory(error):
+                raise
             raise ValueError(f"{self._checkpoint} is damaged; delete it to start the run again") from error
 
     def save_checkpoint(self, state: Mapping[str, Any]) -> None:

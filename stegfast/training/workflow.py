@@ -1,5 +1,7 @@
 """From a folder of covers to a trained detector."""
 
+import contextlib
+import copy
 import dataclasses
 import math
 import time
@@ -10,24 +12,26 @@ from typing import Any
 import torch
 
 from .. import __version__, models
+from ..data.images import named_as_image
 from ..data.mixture import Mixture
 from ..data.pairs import Pairs
 from ..data.sources import Source
-from ..files import StrPath, check_apart, sha256
+from ..files import StrPath, check_apart
 from ..models import Network
-from ..models.storage import load, locate, save
+from ..models.storage import digest, load, locate, save
 from ..progress import console
 from . import recipes
-from .corpus import Corpus, check_stegos
+from .corpus import Corpus, Decoded, contents
 from .loop import Budget, Trainer
 from .runs import Run
-from .team import join
+from .settings import Settings
+from .team import Team, join
 
 CHANCE_AUC = 0.55
 
 
 def train(
-    covers: StrPath,
+    covers: StrPath | Source,
     out: StrPath,
     model: str | None = None,
     *,
@@ -54,6 +58,7 @@ def train(
     """Trains a detector, writes it to `out`/model.safetensors and returns it. The same call resumes a run.
 
     Args:
+        covers: a folder; or a `Source`, in place of `algorithm`, `payload` and `stegos` too.
         model: one of `models.NAMES`; by default that of `init`, or "wang".
         algorithm, payload: embed afresh each time a cover is drawn. Or give a folder of `stegos`.
         recipe: "fast", "long" or "tune"; "wang" or "croix" for that paper's; "paper" for the model's own.
@@ -67,91 +72,108 @@ def train(
         started: when the `minutes` began, on `time.monotonic`; by default, now.
     """
     started = time.monotonic() if started is None else started
-    source = Source(covers, stegos, algorithm, payload)
-    extras = [e if isinstance(e, Source) else Source(e, None, algorithm, payload) for e in extra]
-    mixture = Mixture(sizes, mix, vary)
-    _check_budget(minutes, steps, seed)
-    if extra_only and not extras:
-        raise ValueError("extra_only needs an extra folder to train on")
+    source = covers if isinstance(covers, Source) else Source(covers, stegos, algorithm, payload)
+    extras = [
+        e if isinstance(e, Source) else Source(e, None, source.algorithm, source.payload) for e in extra
+    ]
     check_apart([out], [path for each in (source, *extras) for path in each.inputs()])
 
     with join(device) as team, torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        network = _network(model, init, trainable_filters)
-        plan, run = recipes.find(recipe, network.name), Run(out)
-        if init is None and plan is recipes.TUNE:
-            raise ValueError("the recipe tune needs trained weights to start from: give --init")
-        if init is None:
-            plan.start(network)
-        else:  # trained weights need no easy start
-            plan = dataclasses.replace(plan, boost=lambda progress: 1.0)
-        if minutes is None and steps is None and plan.epochs is None:
-            minutes = 30
-        settings = {
-            "model": network.name,
-            "options": network.options,
-            "init": init and sha256(locate(init))[:16],
-            "stegos": str(source),
-            "recipe": plan.name,
-            "minutes": minutes,
-            "steps": steps,
-            "split": split or plan.split,
-            "split_seed": split_seed,
-            "seed": seed,
-            "extra_only": extra_only,
-            "mixture": mixture.settings(),
-            "processes": team.size,
-        }
-        run.check(settings)
-        for each in (source, *extras) if check else ():
-            check_stegos(each, warn=team.leads)
-        corpus = Corpus(source, extras, mixture, network, progress=team.leads)
-        settings["covers"] = corpus.digest()
-        run.check(settings)
-        if run.weights.exists():
-            return load(run.weights)
+        torch.manual_seed(seed % 2**63)
+        start = None if init is None else load(init)
+        network = _network(model, start, trainable_filters)
+        plan = _plan(recipe, network, fresh=start is None)
+        settings = Settings(
+            model=network.name,
+            options=network.options,
+            init=None if start is None else digest(start),
+            stegos=str(source),
+            extra=[str(each) for each in extras],
+            recipe=plan.name,
+            minutes=30 if minutes is None and steps is None and plan.epochs is None else minutes,
+            steps=steps,
+            split=split or plan.split,
+            split_seed=split_seed,
+            seed=seed,
+            extra_only=extra_only,
+            mixture=Mixture(sizes, mix, vary) or None,
+            processes=team.size,
+        )
+        run = Run(out)
+        with run.claimed() if team.leads else contextlib.nullcontext():
+            team.wait()  # the folder exists
+            run.check(settings, None if init is None else locate(init))
+            if prepared := _prepare(run, settings, [source, *extras], network, plan, team, check):
+                trainer, steps = prepared
+                trainer.fit(Budget(started, settings.minutes and settings.minutes * 60, steps), run)
+                if team.leads:
+                    _finish(run, trainer, source)
+            team.wait()
+            return load(run.weights) if run.weights.exists() else network.eval()
 
-        corpus.deal(split or plan.split, split_seed, extra_only)
-        if (count := len(corpus.training)) < team.size:
-            raise ValueError(f"{count} training cover(s) are too few for {team.size} process(es)")
-        if minutes is None and steps is None and plan.epochs is not None:
-            steps = math.ceil(plan.epochs * count / (plan.batch(0, None)[1] * team.size))
 
-        team.wait()  # everyone has looked at the folder
-        run.folder.mkdir(parents=True, exist_ok=True)
-        pairs = Pairs(corpus.training[team.rank :: team.size], run.folder, progress=team.leads)
-        validation = None
+def _prepare(
+    run: Run,
+    settings: Settings,
+    sources: Sequence[Source],
+    network: Network,
+    plan: recipes.Recipe,
+    team: Team,
+    check: bool,
+) -> tuple[Trainer, int | None] | None:
+    """Reads the images and begins the run. Gives its trainer and number of steps, unless it has finished."""
+    first_format = run.record().get("version") == 1
+    decoded = [Decoded(_by_extension(s) if first_format else s, run.folder, team.leads) for s in sources]
+    run.check(read := contents(decoded))
+    if run.weights.exists():
         if team.leads:
-            validation = Pairs(corpus.validation, run.folder, fresh=False)
-            run.start(settings, corpus.parts)
-        trainer = Trainer(network, plan, pairs, validation, team, seed)
-        trainer.fit(Budget(started, minutes and minutes * 60, steps), run)
+            run.describe(settings, read)
+        return None
+    for each in decoded if check else ():
+        each.check_stegos(warn=team.leads)
+    corpus = Corpus(decoded, settings, network, by_hash=first_format)
+    corpus.deal(parts := run.split(decoded[0].paths) or corpus.split())
+    if (count := len(corpus.training)) < team.size:
+        raise ValueError(f"{count} training cover(s) are too few for {team.size} process(es)")
 
-        if team.leads:
-            network.card = _card(corpus, plan.name, trainer.state.log)
-            save(network, run.weights)
-            run.drop_checkpoint()
-            if max(row["auc"] for row in trainer.state.log) < CHANCE_AUC:
-                console.print(f"Validation AUC stayed at chance. {_likely_cause(source, plan, trainer)}")
-        team.wait()
-        return load(run.weights) if run.weights.exists() else network.eval()
-
-
-def _check_budget(minutes: float | None, steps: int | None, seed: int) -> None:
-    if minutes is not None and steps is not None:
-        raise ValueError("give minutes or steps, not both")
-    for name, value in (("minutes", minutes), ("steps", steps)):
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be over zero and finite; got {value}")
-    if not 0 <= seed < 2**63:
-        raise ValueError(f"seed must be from 0 to 2^63 - 1; got {seed}")
+    team.wait()  # everyone has looked at the folder
+    pairs = Pairs(corpus.training[team.rank :: team.size], run.folder, progress=team.leads)
+    validation = None
+    if team.leads:
+        validation = Pairs(corpus.validation, run.folder, fresh=False)
+        run.describe(settings, read)
+        run.save_split(parts)
+    network.card = _card(settings, sources, network.card) | corpus.seen
+    steps = settings.steps
+    if settings.minutes is None and steps is None and plan.epochs is not None:
+        steps = math.ceil(plan.epochs * count / (plan.batch(0, None)[1] * team.size))
+    return Trainer(network, plan, pairs, validation, team, settings.seed), steps
 
 
-def _network(name: str | None, init: StrPath | None, trainable_filters: bool) -> Network:
-    start = None if init is None else load(init)
+def _by_extension(source: Source) -> Source:
+    """With only the files that a run of format version 1 took."""
+    source = copy.copy(source)
+    source.paths = {
+        name: path for name, path in source.paths.items() if named_as_image(path) and path.is_file()
+    }
+    return source
+
+
+def _plan(recipe: str, network: Network, fresh: bool) -> recipes.Recipe:
+    """The recipe, once it has started a `fresh` network. Trained weights need no easy start."""
+    plan = recipes.find(recipe, network.name)
+    if not fresh:
+        return dataclasses.replace(plan, boost=lambda progress: 1.0)
+    if plan is recipes.TUNE:
+        raise ValueError("the recipe tune needs trained weights to start from: give --init")
+    plan.start(network)
+    return plan
+
+
+def _network(name: str | None, start: Network | None, trainable_filters: bool) -> Network:
     name = name or (start.name if start else "wang")
     if start is not None and start.name != name:
-        raise ValueError(f"{init} holds a {start.name} network, not {name}")
+        raise ValueError(f"the starting weights are of a {start.name} network, not {name}")
     if trainable_filters and not name.startswith("wang"):
         raise ValueError(f"only the Wang-Nets have optionally trainable filters; got {name!r}")
     network = models.create(
@@ -163,22 +185,33 @@ def _network(name: str | None, init: StrPath | None, trainable_filters: bool) ->
     return network
 
 
-def _card(corpus: Corpus, recipe: str, log: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+def _card(settings: Settings, sources: Sequence[Source], earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """What is known before training. `earlier` is the card of the starting weights."""
+    data, *extra = (Path(each.covers).resolve().name for each in sources)
     facts = {
         "stegfast": __version__,
-        "data": Path(corpus.source.covers).resolve().name,
-        "extra": [Path(each.covers).resolve().name for each in corpus.extras],
-        "stegos": str(corpus.source),
-        "mixture": corpus.mixture.settings(),
-        "recipe": recipe,
+        "data": data,
+        "extra": extra,
+        "stegos": settings.stegos,
+        "mixture": dataclasses.asdict(settings)["mixture"],
+        "recipe": settings.recipe,
+    }
+    kept = (*facts, "steps", "minutes", "validation", "init", "credit")
+    return facts | {"init": {key: fact for key, fact in earlier.items() if key in kept} or None}
+
+
+def _finish(run: Run, trainer: Trainer, source: Source) -> None:
+    log = trainer.state.log
+    best = min(log, key=lambda row: row["validation_loss"])
+    trainer.model.card |= {
         "steps": log[-1]["step"],
         "minutes": round(log[-1]["minutes"], 2),
-        "validation": {
-            k: v for k, v in min(log, key=lambda row: row["validation_loss"]).items() if k != "minutes"
-        },
+        "validation": {key: figure for key, figure in best.items() if key != "minutes"},
     }
-    earlier = {key: fact for key, fact in corpus.network.card.items() if key in (*facts, "init", "credit")}
-    return facts | {"init": earlier or None} | corpus.seen
+    save(trainer.model, run.weights)
+    run.drop_checkpoint()
+    if max(row["auc"] for row in log) < CHANCE_AUC:
+        console.print(f"Validation AUC stayed at chance. {_likely_cause(source, trainer.recipe, trainer)}")
 
 
 def _likely_cause(source: Source, plan: recipes.Recipe, trainer: Trainer) -> str:
