@@ -40,6 +40,11 @@ EDITS = {
 }
 
 
+def replaced(cover, planes):
+    noise = np.random.default_rng([planes, int(cover.sum())]).integers(2**planes, size=cover.shape)
+    return cover ^ torch.from_numpy(noise.astype(np.uint8))
+
+
 def shares(model, images):
     """The percentage of the images that gets each verdict."""
     limits, scanner, counts = limits_of(model)["gray"], Scanner(model), Counter()
@@ -73,6 +78,9 @@ def main():
         column = {"covers": len(covers), "clean": shares(model, covers)}
         for algorithm, payload in EMBEDDINGS:
             column[f"{algorithm} {payload}"] = shares(model, stegos(covers, algorithm, payload))
+        column["1 to 8 planes replaced"] = shares(
+            model, (replaced(c, n) for c in covers for n in range(1, 9))
+        )
         if not measured:  # the first folder
             column |= {f"clean, {name}": shares(model, map(edit, covers)) for name, edit in EDITS.items()}
         measured[folder.name] = column

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +117,39 @@ def test_a_score_that_grain_could_explain_is_stego_only_for_a_known_source(cover
     assert verdicts.limits_of(calibrate("default", covers, tmp_path / "model", same_source=True))[
         "gray"
     ].same_source
+
+
+MESSAGES = {
+    "random": lambda: np.random.default_rng(0).integers(256, size=COVER.shape, dtype=np.uint8),
+    "text": lambda: np.resize(np.frombuffer(b"attack at dawn.", np.uint8), COVER.shape),
+    "picture": lambda: demo.tiles("astronaut", 256)[0, 0].numpy() >> 4,
+}
+
+
+@pytest.mark.parametrize(
+    ("message", "mask"),
+    [*product(MESSAGES, (1, 3, 7, 15)), *product(["random"], (31, 63, 127, 255, 2, 4, 48, 128))],
+)
+def test_no_replaced_plane_is_cover_whatever_the_network_says(message, mask):
+    model = stegfast.load("default")
+    credulous = replace(
+        verdicts.limits_of(model)["gray"], cover_below=np.inf, farthest=np.inf, least_pixels=0
+    )
+
+    def verdict(*planes):
+        return credulous.judge(Evidence(Scanner(model), torch.stack(planes)))[0]
+
+    stego = COVER & (255 - mask) | torch.from_numpy(MESSAGES[message]()) & mask
+    assert verdict(COVER) == verdict(COVER[:96, :96]) == "cover"
+    assert verdict(stego) == verdict(stego[:96, :96]) == verdict(stego, COVER, COVER) == "inconclusive"
+
+
+@pytest.mark.parametrize("planes", range(1, 9))
+def test_replaced_planes_are_not_cover_in_a_file(tmp_path, planes):
+    for name in ("brick", "camera", "coffee", "clock_motion"):
+        cover = read_gray(demo.PHOTOGRAPHS / f"{name}.png")
+        write_gray(cover ^ torch.randint(2**planes, cover.shape, dtype=torch.uint8), tmp_path / f"{name}.png")
+    assert {finding.verdict for finding in detect(tmp_path)} <= {"stego", "inconclusive"}
 
 
 def test_another_source_is_inconclusive_until_calibrated_on(tmp_path):

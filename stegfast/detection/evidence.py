@@ -13,7 +13,7 @@ from .tiling import Scanner
 
 FLAT = 0.05  # an image is flat if a smaller share of its pixels differ from their neighbours
 TRIAL = "s-uniward", 0.4
-PATCH, PATCHES = 128, 4  # a large image is tried on a mosaic of 4x4 patches
+SAMPLE, PATCHES = 512, 4  # a larger image is tried on a mosaic of this side, of 4x4 patches
 
 
 class Unjudgeable(Exception):
@@ -42,6 +42,7 @@ class Evidence:
         if all(map(_is_flat, planes)):
             raise Unjudgeable("it is nearly flat, with none of a photograph's texture")
         self.scanner, self.kind = scanner, "gray" if len(planes) == 1 else "colour"
+        self.planes = planes
         readings = [self.read(plane, mapped) for plane in planes]
         self.plane, self._reading = planes[len(planes) // 2], readings[len(planes) // 2]
         self.profile = self._reading.profile
@@ -64,7 +65,7 @@ class Evidence:
     @cached_property
     def sample(self) -> Tensor:
         """What trials are made on, so that their cost is bounded."""
-        return self.plane if self.plane.numel() <= (PATCH * PATCHES) ** 2 else _mosaic(self.plane)
+        return self.plane if self.plane.numel() <= SAMPLE**2 else mosaic(self.plane, SAMPLE)
 
     @cached_property
     def trial(self) -> Reading:
@@ -83,11 +84,13 @@ def _is_flat(plane: Tensor) -> bool:
     return any(np.count_nonzero(a != b) < FLAT * a.size for a, b in pairs)
 
 
-def _mosaic(plane: Tensor) -> Tensor:
+def mosaic(plane: Tensor, most: int) -> Tensor:
+    """Patches from all over a plane, joined to at most `most` pixels a side."""
+    patch = most // PATCHES
     for axis, side in enumerate(plane.shape):
-        if side > PATCH * PATCHES:
-            starts = [(2 * i + 1) * side // (2 * PATCHES) - PATCH // 2 for i in range(PATCHES)]
-            plane = torch.cat([plane.narrow(axis, start, PATCH) for start in starts], axis)
+        if side > most:
+            starts = [(2 * i + 1) * side // (2 * PATCHES) - patch // 2 for i in range(PATCHES)]
+            plane = torch.cat([plane.narrow(axis, start, patch) for start in starts], axis)
     return plane
 
 

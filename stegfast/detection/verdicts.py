@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from ..data.mixture import grainier
 from ..models import Network
+from .bitplanes import are_natural
 from .evidence import Evidence
 
 Verdict = Literal["cover", "stego", "inconclusive", "error"]
@@ -87,7 +88,9 @@ class Limits:
         if _distances(evidence.profile, self.centre, self.whitening) > self.farthest:
             return "inconclusive", "it is unlike the images that the model was calibrated on"
         if evidence.odds <= self.cover_below:
-            return "cover", None
+            if all(map(are_natural, evidence.planes)):
+                return "cover", None
+            return "inconclusive", "its score is low, but a whole bit plane may have been replaced"
         if evidence.odds <= self.stego_above:
             return "inconclusive", "its score is high for a clean image, but under the threshold"
         if evidence.odds < self.grain_below and evidence.response < self.least_response:

@@ -1,0 +1,49 @@
+"""Whether an image's bit planes belong to it. This needs no network, and no calibration.
+
+A network that was trained on ±1 changes may score far heavier ones as it does a cover. So `cover` also
+needs this evidence. In a photograph, a bit is more often 1 where the neighbours' higher bits say
+"brighter". A message cannot agree with those bits but by chance, whatever it holds.
+"""
+
+from functools import cache
+
+import numpy as np
+from torch import Tensor
+
+from .evidence import mosaic
+
+LOOKS = 64, 128, 512  # sides of the samples: the small ones settle most planes at little cost
+SIGMAS = 4.3  # a replaced plane gets this far once in 100,000 looks
+LEAST_SIGMAS = 20  # an upper plane is tested only if the higher bits change often enough to allow this many
+
+
+def are_natural(plane: Tensor) -> bool:
+    """For a uint8 (H, W) plane. Bits that never change hold nothing, and are left out."""
+    changing = np.bitwise_or.reduce(plane.numpy(), None) ^ np.bitwise_and.reduce(plane.numpy(), None)
+    bits = [bit for bit in range(8) if changing >> bit & 1]
+    sample = cache(lambda side: mosaic(plane, side).numpy())
+
+    def belongs(bit: int) -> bool:
+        for side in LOOKS:
+            found, possible = _agreement(sample(side) >> bit)
+            if found > SIGMAS:
+                return True
+        return bit != bits[0] and possible < LEAST_SIGMAS
+
+    return all(map(belongs, bits[:-1] or bits))  # the highest has none above it
+
+
+def _agreement(pixels: np.ndarray) -> tuple[float, float]:
+    """How far the lowest bits agree with the others, in standard deviations; and how far they could.
+
+    The prediction, and weights that favour smooth places, follow weighted-stego analysis (Ker and
+    Böhme, 2008).
+    """
+    x, bits = (pixels & 254).astype(np.float32), (pixels[1:-1, 1:-1] & 1).astype(np.float32)
+    across = x[:, 1:-1] - (x[:, :-2] + x[:, 2:]) / 2
+    residuals = across[1:-1] - (across[:-2] + across[2:]) / 2
+    slopes = np.square(x[1:-1, 2:] - x[1:-1, :-2]) + np.square(x[2:, 1:-1] - x[:-2, 1:-1])
+    roughness = slopes + np.square(across[:-2]) + np.square(across[2:]) + 10
+    votes = residuals / roughness * (bits.mean() - bits)
+    deviation = max(np.sqrt(np.square(votes).sum()), 1e-9)
+    return votes.sum() / deviation, np.abs(votes).sum() / deviation
