@@ -148,8 +148,9 @@ def _matches(
                 a, b = (normalize(each[:, :rings].flatten(1).float()) for each in (a, b))
                 correlations, least = a @ b.T, math.tanh(agreement / math.sqrt(rings / RINGS))
                 some = (correlations.amax(1) > least).numpy()  # far faster than searching every row
-                i, j = np.nonzero(correlations.numpy()[some] > least)
-                yield rows[some][i], columns[j]
+                if some.any():
+                    i, j = np.nonzero(correlations.numpy()[some] > least)
+                    yield rows[some][i], columns[j]
 
 
 def photographs(identities: Sequence[Identity]) -> list[str]:
