@@ -72,6 +72,8 @@ def train(
         started: when the `minutes` began, on `time.monotonic`; by default, now.
     """
     started = time.monotonic() if started is None else started
+    if isinstance(covers, Source) and (stegos, algorithm, payload) != (None, None, None):
+        raise ValueError("a Source has its own stegos, algorithm and payload; give none beside it")
     source = covers if isinstance(covers, Source) else Source(covers, stegos, algorithm, payload)
     extras = [
         e if isinstance(e, Source) else Source(e, None, source.algorithm, source.payload) for e in extra
