@@ -336,7 +336,10 @@ from tests.common import kernels_run, relative
 torch.distributed.init_process_group("gloo")
 torch.manual_seed(0)
 block = lambda: (nn.Conv2d(128, 128, 3, bias=False), nn.BatchNorm2d(128), nn.ELU())
-model = nn.Sequential(*block(), *block(), *block())  # more than one bucket
+class Net(nn.Sequential):  # torch.compile passes over torch's own classes inside a wrapper
+    def forward(self, x):
+        return super().forward(x)
+model = Net(*block(), *block(), *block())  # more than one bucket
 x, grads = torch.randn(2, 2, 128, 12, 12)[torch.distributed.get_rank()], []
 parallel = lambda m: nn.parallel.DistributedDataParallel(m, bucket_cap_mb=1)
 ways = [parallel, lambda m: parallel(stegfast.accelerate(m)), lambda m: stegfast.accelerate(parallel(m))]
