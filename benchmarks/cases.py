@@ -1,10 +1,12 @@
 """What is timed. A case maps each contender's name to a function that builds its timed call."""
 
+import copy
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import resources
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -25,7 +27,7 @@ from stegfast.training import recipes
 from stegfast.training.loop import Trainer
 from stegfast.training.team import Team
 
-from . import peers
+from . import networks, peers
 
 OURS, FLOOR = "stegfast", "fill"
 
@@ -106,28 +108,54 @@ def _suffix(dtype):
     return "" if dtype == torch.float32 else ", bfloat16"
 
 
+def model_call(module, parameters, x, training, dtype=torch.float32):
+    """Inference, or a training step: forward, cross-entropy, backward and AdamW."""
+    autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+    if not training:
+        return torch.no_grad()(autocast(lambda: module(x)))
+    optimizer = torch.optim.AdamW([p for p in parameters if p.requires_grad], 1e-4, fused=True)
+    labels = torch.arange(len(x), device=x.device) % 2
+
+    def step():
+        with autocast:
+            loss = F.cross_entropy(module(x), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def accelerate_case(name, shape, training):
+    """A plain-torch network under `accelerate`, against itself in eager and compiled torch, in both layouts."""
+    model = networks.create(name, min(shape[1:])).train(training)
+
+    def timed(layout, wrap):
+        twin = layout(model)
+        return model_call(wrap(twin), twin.parameters(), photographs(*shape).float(), training)
+
+    def eager(module):
+        return module
+
+    compiled = partial(peers.compiled, frozen=not training)
+    contenders = {OURS: partial(timed, copy.deepcopy, stegfast.accelerate)}
+    for who, wrap in (("eager", eager), ("compile", compiled)):
+        contenders[who] = partial(timed, copy.deepcopy, wrap)
+        contenders[f"{who}, channels last"] = partial(timed, peers.channels_last, wrap)
+    if not training:
+        contenders["OpenVINO"] = lambda: peers.openvino(model, photographs(*shape).float(), "f32")
+    return Case(f"{name}, {'training' if training else 'inference'}, {_label(shape)}", contenders)
+
+
 def network_case(name, shape, training, device="cpu", dtype=torch.float32, runtimes=True):
-    """A training step is forward, cross-entropy, backward and AdamW."""
     model = stegfast.models.create(name).to(device).train(training)
     images = partial(photographs, *shape, device=device)
 
     def timed(make, dtype=dtype):
         module, parameters = make()
-        x = images() if module is model else images().float()
-        autocast = torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16)
-        if not training:
-            return torch.no_grad()(autocast(lambda: module(x)))
-        optimizer = torch.optim.AdamW([p for p in parameters if p.requires_grad], 1e-4, fused=True)
-        labels = torch.arange(len(x), device=device) % 2
-
-        def step():
-            with autocast:
-                loss = F.cross_entropy(module(x), labels)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return step
+        return model_call(
+            module, parameters, images() if module is model else images().float(), training, dtype
+        )
 
     def peer(wrap=lambda module: module):
         plain = peers.channels_last(peers.plain_network(model))
@@ -254,6 +282,11 @@ def training():
     return [network_case(name, shape, True) for name in ("wang", "croix") for shape in shapes]
 
 
+def accelerate():
+    shapes = [(8, 256, 256), (32, 64, 64), (3, 301, 277)]
+    return [accelerate_case(*case) for case in product(networks.NETWORKS, shapes, (False, True))]
+
+
 def embedding():
     shapes = [(4, 256, 256), (1, 512, 512)]
     return [embedding_case(algorithm, shape) for algorithm in ("wow", "s-uniward") for shape in shapes]
@@ -273,5 +306,5 @@ def commands():
 
 SUITES = {
     suite.__name__.replace("_", "-"): suite
-    for suite in (front_end, banks, inference, training, embedding, loop, detection, commands)
+    for suite in (accelerate, front_end, banks, inference, training, embedding, loop, detection, commands)
 }

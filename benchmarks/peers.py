@@ -16,13 +16,15 @@ from stegfast import filters
 class PlainFrontEnd(nn.Module):
     """One convolution, then min/max maps and the activation."""
 
-    def __init__(self, layer):
+    def __init__(self, layer, distinct=False):
         super().__init__()
         self.minmax = getattr(layer, "minmax", False)
         self.activation, self.threshold = layer.activation, layer.threshold
         weight = layer.weight
         if weight is None:
-            weight = torch.cat([filters.srm(), filters.dct()] if layer.dct else [filters.srm()])
+            weight = torch.cat(
+                [filters.srm(), filters.dct(distinct=distinct)] if layer.dct else [filters.srm()]
+            )
         count, depth, size, _ = weight.shape
         self.conv = nn.Conv2d(depth, count, size, padding=size // 2, padding_mode=layer.padding, bias=False)
         self.conv.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
@@ -41,7 +43,7 @@ class PlainFrontEnd(nn.Module):
 
 def _plain_layers(layer):
     if isinstance(layer, stegfast.JointResiduals):
-        return [PlainFrontEnd(layer)]
+        return [PlainFrontEnd(layer, distinct=True)]
     if not isinstance(layer, stegfast.ConvBlock):
         return [layer]
     if layer.activation_first:
@@ -54,8 +56,12 @@ def _plain_layers(layer):
 
 
 def plain_network(model):
-    """Wang-Net or Croix-Net as ordinary modules, with the same weights."""
+    """Wang-Net or Croix-Net as ordinary modules, with the same results. Wang-Net's gets the fold too."""
     model = copy.deepcopy(model)
+    if model.features[0].dct:
+        first = model.features[1].conv
+        first.weight = nn.Parameter(filters.fold(first.weight.detach(), filters.SRM_CHANNELS))
+        first.in_channels = first.weight.shape[1]
     layers = [part for layer in model.features for part in _plain_layers(layer)]
     return nn.Sequential(*layers, model.pool, model.head).train(model.training)
 

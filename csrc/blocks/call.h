@@ -120,11 +120,12 @@ class Call {
     in_parallel(workers, [&](Share share) {
       for (auto& entry : filters_) {
         Filters& f = entry.second;
-        for (Index input = share.begin(f.inputs); f.packed && input < share.end(f.inputs); ++input) {
+        for (Index input = share.begin(f.inputs), end = share.end(f.inputs); f.packed && input < end; input += kLanes) {
+          const Index count = std::min<Index>(kLanes, end - input);
           if (f.conv.method == Method::winograd) {
-            with_size(f.conv, [&](auto size) { winograd::pack<size>(f, input); });
+            with_size(f.conv, [&](auto size) { winograd::filters_to_points<size>(f, input, count, 0, winograd::panels(f)); });
           } else {
-            pack_direct(f, input);
+            pack_direct(f, input, count);
           }
         }
       }

@@ -7,11 +7,12 @@
 namespace stegfast {
 
 // packed[tap][input][output]
-inline void pack_direct(Filters& f, Index input) {
-  const Vectors taps(f.taps);
+inline void pack_direct(Filters& f, Index first, Index count) {
+  const Vectors taps(count * f.taps);
   for (Index c = 0; c < f.pitch; c += kLanes) {
-    f.read(input, c, taps.get());
-    for (Index t = 0; t < f.taps; ++t) store(f.packed + (t * f.inputs + input) * f.pitch + c, taps.get()[t]);
+    f.read(first, count, c, taps.get());
+    for (Index i = 0; i < count; ++i)
+      for (Index t = 0; t < f.taps; ++t) store(f.packed + (t * f.inputs + first + i) * f.pitch + c, taps.get()[i * f.taps + t]);
   }
 }
 
@@ -20,16 +21,21 @@ class Slider {
  public:
   struct Tap {
     const float* pixel;  // under the run's first output
-    Index index;
+    Index index, span;   // the first of `span` taps
+  };
+  struct Column {
+    Index x, tap, span;
   };
   // Outputs x, x + spacing, .. that have the same taps, which move `step` floats for each.
   struct Run {
     Index x, count, spacing, step;
     std::vector<Tap> taps;
-    std::vector<std::pair<Index, Index>> columns;  // the input's and the stencil's, for each tap of a row
+    std::vector<Column> columns;  // the same for every row
   };
 
-  Slider(Stage* input, const Stencil& stencil, bool transposed) : input_(input), s_(stencil), transposed_(transposed) {}
+  // If `joined`, taps whose channels lie end to end count as one.
+  Slider(Stage* input, const Stencil& stencil, bool transposed, bool joined)
+      : input_(input), s_(stencil), transposed_(transposed), joined_(joined && input->pitch == input->shape.channels) {}
 
   void open(const Window& w) {
     const Index height = (s_.rows - 1) * s_.dilation, width = (s_.columns - 1) * s_.dilation, stride = s_.stride;
@@ -45,8 +51,9 @@ class Slider {
       run.x = w.left + phase, run.count = ceil_div(w.right - run.x, spacing), run.spacing = spacing;
       run.step = stride / spacing * input_->pitch;
       run.columns.clear();
-      for (Index j = 0; j < s_.columns; ++j)
-        if (const auto x = source(run.x, j, s_.left)) run.columns.emplace_back(*x, j);
+      const Index span = joined_ && !transposed_ && s_.dilation == 1 ? s_.columns : 1;
+      for (Index j = 0; j < s_.columns; j += span)
+        if (const auto x = source(run.x, j, s_.left)) run.columns.push_back({*x, j, span});
     }
   }
 
@@ -58,20 +65,9 @@ class Slider {
       if (!from || *from < 0 || *from >= input_->shape.height) continue;
       const float* row = input_.at(*from, reach_.left);
       for (Run& run : runs_)
-        for (const auto& [x, j] : run.columns) run.taps.push_back({row + (x - reach_.left) * input_->pitch, i * s_.columns + j});
+        for (const auto& [x, j, span] : run.columns) run.taps.push_back({row + (x - reach_.left) * input_->pitch, i * s_.columns + j, span});
     }
     return runs_;
-  }
-
-  // Taps whose channels lie end to end make one term of a matrix product.
-  template <class F>
-  void for_each_term(const Run& run, F f) const {
-    const Index channels = input_->shape.channels, count = run.taps.size();
-    for (Index i = 0, j = 0; i < count; i = j) {
-      const Tap& first = run.taps[i];
-      while (j < count && run.taps[j].index == first.index + j - i && run.taps[j].pixel == first.pixel + (j - i) * channels) ++j;
-      f(first, (j - i) * channels);
-    }
   }
 
  private:
@@ -83,14 +79,14 @@ class Slider {
 
   Reader input_;
   const Stencil s_;
-  const bool transposed_;
+  const bool transposed_, joined_;
   Window reach_{};
   std::vector<Run> runs_;
 };
 
 class Direct final : public Stage {
  public:
-  Direct(const Shape& shape, Stage* input, const Filters& f) : Stage(shape), slider_(input, f.conv.stencil, f.backward), f_(f) {}
+  Direct(const Shape& shape, Stage* input, const Filters& f) : Stage(shape), slider_(input, f.conv.stencil, f.backward, true), f_(f) {}
 
  private:
   Window open_inputs() override { return slider_.open(inside), inside; }
@@ -100,9 +96,7 @@ class Direct final : public Stage {
     float* to = claim(y, inside.left);
     for (const Slider::Run& run : runs) {
       terms_.clear();
-      slider_.for_each_term(run, [&](const Slider::Tap& tap, Index depth) {
-        terms_.push_back({tap.pixel, f_.packed + tap.index * f_.inputs * pitch, depth});
-      });
+      for (const Slider::Tap& tap : run.taps) terms_.push_back({tap.pixel, f_.packed + tap.index * f_.inputs * pitch, tap.span * f_.inputs});
       multiply({terms_.data(), Index(terms_.size()), run.step, 1, pitch, to + (run.x - inside.left) * pitch, run.spacing * pitch, f_.bias},
                run.count, pitch);
     }
@@ -114,11 +108,38 @@ class Direct final : public Stage {
   std::vector<Term> terms_;
 };
 
+// One filter on one plane, with pixels in the lanes in place of channels.
+class PlaneFilter final : public Stage {
+ public:
+  PlaneFilter(const Shape& shape, Stage* input, const Filters& f) : Stage(shape, 1), slider_(input, f.conv.stencil, f.backward, false), f_(f) {}
+
+  static bool takes(const Stage* input, const Filters& f) { return input->pitch == 1 && f.outputs == 1 && f.conv.stencil.stride == 1; }
+
+ private:
+  Window open_inputs() override { return slider_.open(inside), inside; }
+
+  Index compute(Index y) override {
+    const Slider::Run& run = slider_.runs(y)[0];
+    float* to = claim(y, inside.left);
+    for (Index x = 0; x < run.count; x += 4 * kLanes) {
+      Vec sum[4];
+      unroll<4>([&](auto i) INLINED { sum[i] = splat(f_.bias[0]); });
+      for (const Slider::Tap& tap : run.taps)
+        unroll<4>([&](auto i) INLINED { sum[i] += f_.packed[tap.index * kLanes] * load(tap.pixel + x + i * kLanes); });
+      unroll<4>([&](auto i) INLINED { store(to + x + i * kLanes, sum[i]); });
+    }
+    return 1;
+  }
+
+  Slider slider_;
+  const Filters& f_;
+};
+
 // Each channel on its own. Without filters, it takes the mean of the taps.
 class Depthwise final : public Stage {
  public:
   Depthwise(const Shape& shape, Stage* input, const Stencil& stencil, bool transposed, const Filters* f = nullptr)
-      : Stage(shape), slider_(input, stencil, transposed), f_(f), share_(1.f / stencil.taps()) {
+      : Stage(shape), slider_(input, stencil, transposed, false), f_(f), share_(1.f / stencil.taps()) {
     require(input->shape.channels == shape.channels, "a pool or depthwise convolution has the wrong number of channels");
   }
 
@@ -164,19 +185,22 @@ class Depthwise final : public Stage {
 class WeightGradient final : public Stage {
  public:
   WeightGradient(Stage* grad, Stage* input, const Filters& f, float* gradient)
-      : Stage(grad->shape), grad_(grad), slider_(input, f.conv.stencil, false), f_(f), gradient_(gradient) {
+      : Stage(grad->shape), grad_(grad), slider_(input, f.conv.stencil, false, f.conv.method == Method::direct), f_(f), gradient_(gradient) {
     is_sink = true;
   }
 
   void finish() override {
-    const Vectors taps(f_.taps);
-    for (Index input = 0; sums_ && input < f_.inputs; ++input) {
+    const Vectors taps(kLanes * f_.taps);
+    for (Index first = 0; sums_ && first < f_.inputs; first += kLanes) {
+      const Index count = std::min<Index>(kLanes, f_.inputs - first);
       for (Index c = 0; c < pitch; c += kLanes) {
-        for (Index t = 0; t < f_.taps; ++t) {
-          const Index at = (t * f_.inputs + input) * pitch + c;
-          taps.get()[t] = load(totals_ + at) + load(sums_ + at);
+        for (Index i = 0; i < count; ++i) {
+          for (Index t = 0; t < f_.taps; ++t) {
+            const Index at = (t * f_.inputs + first + i) * pitch + c;
+            taps.get()[i * f_.taps + t] = load(totals_ + at) + load(sums_ + at);
+          }
         }
-        f_.add(input, c, taps.get(), gradient_);
+        f_.add(first, count, c, taps.get(), gradient_);
       }
     }
   }
@@ -203,10 +227,10 @@ class WeightGradient final : public Stage {
             if (std::min<Index>(9, taps - first) == n + 1) correlate<n + 1>(&run.taps[first], x, run.step, from, count);
           });
       } else {
-        slider_.for_each_term(run, [&](const Slider::Tap& tap, Index rows) {
+        for (const Slider::Tap& tap : run.taps) {
           const Term term{tap.pixel + x * run.step, from, count};
-          multiply<true>({&term, 1, 1, run.step, grad_->pitch, sums_ + tap.index * f_.inputs * pitch, pitch}, rows, pitch);
-        });
+          multiply<true>({&term, 1, 1, run.step, grad_->pitch, sums_ + tap.index * f_.inputs * pitch, pitch}, tap.span * f_.inputs, pitch);
+        }
       }
     }
     if ((unsettled_ += run.count) >= kSettle) {

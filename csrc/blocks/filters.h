@@ -25,36 +25,34 @@ struct Filters {
             "the weight does not match the convolution");
   }
 
-  // to[tap] = one input channel's tap for a vector of outputs.
-  void read(Index input, Index first_output, Vec* to) const {
-    const Lanes lanes = find(input, first_output);
+  // to[i * taps + t] = tap t of input channel `first_input + i`, for a vector of outputs.
+  void read(Index first_input, Index count, Index first_output, Vec* to) const {
     const float* from = weight_.at(0);
-    for (Index t = 0; t < taps; t += kLanes) {
+    for_each_block(first_input, count, first_output, [&](const Lanes& lanes, Index offset, Index place, Index length) INLINED {
       Vec block[kLanes];
       unroll<kLanes>([&](auto lane) INLINED {
-        const Index at = lanes[lane] + t;
+        const Index at = lanes[lane] + offset;
         block[lane] = lanes[lane] < 0 ? Vec{} : at + kLanes <= count_ ? load(from + at) : load_some(from + at, count_ - at);
+        __builtin_prefetch(from + at + ahead_, 0, 2);
       });
       transpose(block);
       unroll<kLanes>([&](auto i) INLINED {
-        if (t + i < taps) to[t + i] = block[i];
+        if (i < length) to[place + i] = block[i];
       });
-    }
+    });
   }
 
   // The adjoint of `read`: adds to a gradient of the weight's shape.
-  void add(Index input, Index first_output, const Vec* from, float* gradient) const {
-    const Lanes lanes = find(input, first_output);
-    for (Index t = 0; t < taps; t += kLanes) {
+  void add(Index first_input, Index count, Index first_output, const Vec* from, float* gradient) const {
+    for_each_block(first_input, count, first_output, [&](const Lanes& lanes, Index offset, Index place, Index length) INLINED {
       Vec block[kLanes];
-      unroll<kLanes>([&](auto i) INLINED { block[i] = t + i < taps ? from[t + i] : Vec{}; });
+      unroll<kLanes>([&](auto i) INLINED { block[i] = i < length ? from[place + i] : Vec{}; });
       transpose(block);
-      const Index count = std::min<Index>(kLanes, taps - t);
       unroll<kLanes>([&](auto lane) INLINED {
-        float* to = gradient + lanes[lane] + t;
-        if (lanes[lane] >= 0) store_some(to, load_some(to, count) + block[lane], count);
+        float* to = gradient + lanes[lane] + offset;
+        if (lanes[lane] >= 0) store_some(to, load_some(to, length) + block[lane], length);
       });
-    }
+    });
   }
 
   const Conv& conv;
@@ -79,8 +77,20 @@ struct Filters {
     return lanes;
   }
 
+  // Calls f(lanes, offset from them, place among the vectors, length) for up to a vector of each
+  // lane's floats. Where one input's taps follow another's, a block takes both.
+  template <class F>
+  ALWAYS_INLINE void for_each_block(Index first_input, Index count, Index first_output, F f) const {
+    const Index run = !backward && conv.groups == 1 ? count : 1;
+    for (Index input = 0; input < count; input += run) {
+      const Lanes lanes = find(first_input + input, first_output);
+      for (Index t = 0; t < run * taps; t += kLanes) f(lanes, t, input * taps + t, std::min<Index>(kLanes, run * taps - t));
+    }
+  }
+
   const Tensor& weight_;  // contiguous
   const Index count_ = weight_.count();
+  const Index ahead_ = backward ? 4 * weight_.stride[0] : 64;  // floats to what is read soon
 };
 
 // Room for a number of vectors that is known only at run time.

@@ -80,7 +80,7 @@ class Forward : public Graph {
     const Shape& like = shape(backward ? step.source : step.result);
     const Shape to{f.outputs, like.height, like.width};
     if (f.conv.method == Method::depthwise) return add<Depthwise>(to, input, f.conv.stencil, backward, &f);
-    if (f.conv.method == Method::direct) return add<Direct>(to, input, f);
+    if (f.conv.method == Method::direct) return PlaneFilter::takes(input, f) ? add<PlaneFilter>(to, input, f) : add<Direct>(to, input, f);
     require(f.conv.method == Method::winograd, "a wide convolution is a sweep of its own");
     return with_size(f.conv, [&](auto size) { return add<winograd::Winograd<size>>(to, input, f, scratch_, correlation); });
   }

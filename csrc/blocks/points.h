@@ -2,13 +2,15 @@
 // make every stride a constant: a block's set-up would otherwise cost as much as its arithmetic.
 #pragma once
 
+#include <array>
+
 #include "../core/gemm.h"
 
 namespace stegfast::winograd {
 
 constexpr int kPoints = 36;
-// The block of a product that stays in registers.
-constexpr int kRows = kLanes == 16 ? 12 : kBlockRows, kVectors = kBlockVectors, kPanel = kVectors * kLanes;
+// The block of a product that stays in registers has up to this many sums, and this many vectors a row.
+constexpr int kSums = kLanes == 16 ? 24 : kBlockRows * kBlockVectors, kVectors = kBlockVectors, kPanel = kVectors * kLanes;
 
 // Transformed tiles: [vector of channels][point][tile][lane], with room for one point before the
 // first. The spare floats put neighbouring points, and vectors, on different cache sets.
@@ -90,15 +92,21 @@ __attribute__((noinline)) void correlate_block(const float* a, const float* b, f
 template <int Tiles>
 class Multiplier {
  public:
-  explicit Multiplier(Index tiles) : tiles_(tiles), blocks_(ceil_div(tiles, kRows)), height_(tiles / blocks_), taller_(tiles % blocks_) {}
+  explicit Multiplier(Index tiles) : tiles_(tiles) {
+    unroll<kVectors>([&](auto v) INLINED {
+      const Index blocks = ceil_div(tiles, kSums / (v + 1));
+      splits_[v] = {blocks, tiles / blocks, tiles % blocks};
+    });
+  }
 
   // out[tile][column] = the sum over rows of in[tile][row] * weights[row][column]
   void convolve(int point, const Points<Tiles>& in, const Panels& weights, const Points<Tiles>& out) const {
     const float* panel = weights.at(point);
     for_each_panel(weights.columns, [&](auto vectors, Index column) INLINED {
-      static constexpr auto kernels = convolvers<vectors>(std::make_integer_sequence<int, kRows>());
-      for (Index block = 0, tile = 0; block < blocks_; ++block) {
-        const Index rows = height_ + (block < taller_);
+      static constexpr auto kernels = convolvers<vectors>(std::make_integer_sequence<int, kSums / vectors>());
+      const auto [blocks, height, taller] = splits_[vectors - 1];
+      for (Index block = 0, tile = 0; block < blocks; ++block) {
+        const Index rows = height + (block < taller);
         kernels[rows - 1](in.at(point, tile), panel, out.at(point, tile, column), weights.rows, queue_.take(weights.rows * kLanes / 16, panel));
         tile += rows;
       }
@@ -111,7 +119,7 @@ class Multiplier {
   void correlate(int point, const Points<Tiles>& left, const Points<Tiles>& right, const Panels& sums) const {
     float* to = sums.at(point);
     for_each_panel(sums.columns, [&](auto vectors, Index column) INLINED {
-      constexpr int rows = kLanes * vectors <= kRows * kVectors ? kLanes : kLanes / 2;
+      constexpr int rows = kLanes * vectors <= kSums ? kLanes : kLanes / 2;
       for (Index row = 0; row < sums.rows; row += rows, to += rows * vectors * kLanes) {
         correlate_block<Tiles, rows, vectors, Add>(left.at(point, 0, row) + row % kLanes, right.at(point, 0, column), to, tiles_,
                                                    queue_.take(tiles_ * kLanes / 16, to));
@@ -125,7 +133,8 @@ class Multiplier {
     return std::array{convolve_block<Tiles, I + 1, Vectors>...};
   }
 
-  const Index tiles_, blocks_, height_, taller_;
+  const Index tiles_;
+  std::array<Index, 3> splits_[kVectors];  // by a panel's width: the blocks, their least rows, and how many have one more
   PrefetchQueue& queue_ = PrefetchQueue::mine();
 };
 

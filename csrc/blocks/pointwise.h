@@ -8,7 +8,7 @@
 
 #include <cmath>
 
-#include "stage.h"
+#include "tensors.h"
 
 namespace stegfast {
 
@@ -104,12 +104,13 @@ class Pointwise final : public Stage {
   }
 
  private:
-  static constexpr int kBlock = 8;  // pixels
+  static constexpr int kBlock = 8, kAhead = 16;  // pixels
 
   struct Task : Instruction {
     float* operand;
     Index step;
     Buffer lanes;  // a mask; or a row's two sums, and the pivot that `measure` takes them from
+    bool streamed = rows && dynamic_cast<const TensorRows*>(rows.get());
   };
 
   Window open_inputs() override {
@@ -148,6 +149,7 @@ class Pointwise final : public Stage {
         const Index step = t.step;
         float* const from = t.operand + (t.rows ? column * step + c : 0);
         auto u = [=](int i) INLINED { return load(from + i * step); };
+        if (t.streamed) unroll<N>([&](auto i) INLINED { __builtin_prefetch(from + (kAhead + i) * step); });
         auto add_sums = [&](auto first, auto second) INLINED {
           Vec sums[2] = {load(t.lanes + c), load(t.lanes + out_step + c)};
           unroll<N>([&](auto i) INLINED { sums[0] += first(i), sums[1] += second(i); });

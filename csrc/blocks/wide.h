@@ -82,14 +82,13 @@ class Wide {
     const Multiplier<kBatch> multiplier(tiles);
     for (int point = 0; point < kPoints; ++point)
       prefetch(point + 1, spread, tiles, sums), multiplier.template correlate<false>(point, evaluated, spread, sums);
-    for (Index c = 0; c < f_.inputs; c += kLanes)
-      for (Index i = 0; i < width; ++i) points_to_gradient<R>(*forward_, first + i, c, sums.at(0, i, c), sums.stride, gradient_);
+    points_to_gradient<R>(*forward_, first, width, sums, gradient_);
   }
 
   void convolve(const Batch& spread, const Chunk& tiles, Index first, Index width, float* memory, const Batch& products) const {
     const Panels weights(f_.inputs, width, memory);
-    for (Index input = 0; input < f_.inputs; ++input)
-      for (Index c = 0; c < width; c += kLanes) filter_to_points<R>(f_, input, first + c, weights.at(0, input, c), weights.stride);
+    for (Index input = 0; input < f_.inputs; input += kLanes)
+      filters_to_points<R>(f_, input, std::min<Index>(kLanes, f_.inputs - input), first, weights);
     const Multiplier<kBatch> multiplier(tiles.count);
     for (int point = 0; point < kPoints; ++point)
       prefetch(point + 1, spread, tiles.count, weights), multiplier.convolve(point, spread, weights, products);

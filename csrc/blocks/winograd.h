@@ -86,32 +86,40 @@ ALWAYS_INLINE void transform(Read read, Write write) {
 
 constexpr float point_scale(int y, int x) { return 1 / (kNorm[y] * kNorm[x]); }
 
-// One input channel's 36 points for a vector of outputs, `stride` apart. Backward, the taps are flipped.
+// Fills `count` rows of `to` from `first_input` on, for the outputs from `first_output` on. Backward, the taps are flipped.
 template <int R>
-void filter_to_points(const Filters& f, Index input, Index first_output, float* to, Index stride) {
-  Vec taps[R * R];
-  f.read(input, first_output, taps);
-  if (f.backward) std::reverse(taps, taps + R * R);
-  transform<Evaluate<R>>([&](int y, int x) INLINED { return taps[R * y + x]; },
-                         [&](int y, int x, Vec v) INLINED { store(to, v * point_scale(y, x)), to += stride; });
+void filters_to_points(const Filters& f, Index first_input, Index count, Index first_output, const Panels& to) {
+  Vec taps[kLanes][R * R];
+  for (Index c = 0; c < to.columns; c += kLanes) {
+    f.read(first_input, count, first_output + c, taps[0]);
+    for (Index i = 0; i < count; ++i) {
+      if (f.backward) std::reverse(taps[i], taps[i] + R * R);
+      transform<Evaluate<R>>([&](int y, int x) INLINED { return taps[i][R * y + x]; },
+                             [point = to.at(0, first_input + i, c), stride = to.stride](int y, int x, Vec v) mutable INLINED {
+                               store(point, v * point_scale(y, x)), point += stride;
+                             });
+    }
+  }
 }
 
-// The adjoint, from the sums of a backward pass. `f` is the forward direction.
+// The adjoint, from a backward pass's `sums` for `count` inputs. `f` is the forward direction.
 template <int R>
-void points_to_gradient(const Filters& f, Index input, Index first_output, const float* from, Index stride, float* gradient) {
-  Vec taps[R * R];
-  transform<Combine<R>>([&](int y, int x) INLINED { return load(from + (6 * y + x) * stride) * point_scale(y, x); },
-                        [&](int y, int x, Vec v) INLINED { taps[R * R - 1 - (R * y + x)] = v; });
-  f.add(input, first_output, taps, gradient);
+void points_to_gradient(const Filters& f, Index first_input, Index count, const Panels& sums, float* gradient) {
+  Vec taps[kLanes][R * R];
+  for (Index c = 0; c < f.outputs; c += kLanes) {
+    for (Index row = 0; row < count; row += kLanes) {
+      const Index rows = std::min<Index>(kLanes, count - row);
+      for (Index i = 0; i < rows; ++i) {
+        const float* from = sums.at(0, row + i, c);
+        transform<Combine<R>>([&](int y, int x) INLINED { return load(from + (6 * y + x) * sums.stride) * point_scale(y, x); },
+                              [&](int y, int x, Vec v) INLINED { taps[i][R * R - 1 - (R * y + x)] = v; });
+      }
+      f.add(first_input + row, rows, c, taps[0], gradient);
+    }
+  }
 }
 
 inline Panels panels(const Filters& f) { return {f.inputs, f.outputs, f.packed}; }
-
-template <int R>
-void pack(Filters& f, Index input) {
-  const Panels to = panels(f);
-  for (Index c = 0; c < f.pitch; c += kLanes) filter_to_points<R>(f, input, c, to.at(0, input, c), to.stride);
-}
 
 // Transforms a run of tiles that lie side by side, M pixels apart, from (y, x) on.
 template <class T, int M, int Tiles>
@@ -173,9 +181,7 @@ class Winograd final : public Stage {
   }
 
   void finish() override {
-    for (Index out = 0; memory_ && out < f_.outputs; ++out)
-      for (Index c = 0; c < f_.inputs; c += kLanes)
-        points_to_gradient<R>(*correlation_.filters, out, c, sums_.at(0, out, c), sums_.stride, correlation_.gradient);
+    if (memory_) points_to_gradient<R>(*correlation_.filters, 0, f_.outputs, sums_, correlation_.gradient);
   }
 
  private:

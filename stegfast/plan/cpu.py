@@ -102,6 +102,10 @@ def _is_costly(step: Step) -> bool:
     return isinstance(step.op, Conv) and step.op.method != "depthwise" and not _is_cheap(step)
 
 
+def _widens(step: Step) -> bool:
+    return isinstance(step.op, Conv) and step.op.stencil.rows > 1
+
+
 class _Cutter:
     """Gives each step a level. Joined steps at an even level make a sweep; those at an odd one run apart."""
 
@@ -120,7 +124,7 @@ class _Cutter:
         chain: dict[Slot, int] = defaultdict(int)  # costly convolutions behind it, in its own sweep
         for i, step in enumerate(self.draft.steps):
             length = chain[step.source]
-            if _is_costly(step) and length >= (CHAIN if self._is_bottleneck(i) else 2 * CHAIN):
+            if _widens(step) and length >= (CHAIN if self._is_bottleneck(i) else 2 * CHAIN):
                 ready[step.source], chain[step.source] = ready[step.source] + 2, 0
             level = max(ready[slot] for slot in step.reads())
             self.levels[step.result] = level + (step.result in self.apart)
@@ -128,7 +132,7 @@ class _Cutter:
             ready |= dict.fromkeys(step.writes(), level + 2 * ends)
             if not ends:
                 length = max((chain[slot] for slot in step.features() if ready[slot] == level), default=0)
-                length += _is_costly(step)
+                length += _widens(step) and _is_costly(step)
                 # Past a stride the margins would count double, and the map is a quarter to store.
                 strided = isinstance(step.op, Conv | Pool) and step.op.stencil.stride > 1
                 chain[step.result] = max(length, CHAIN) if strided and length else length
