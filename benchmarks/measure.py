@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import re
 import statistics
 import time
@@ -58,16 +59,16 @@ def measure(case, rounds=5, slot=0.1, skip=()):
     median = {who: statistics.median(values) * 1e3 for who, values in times.items()}
     best = min(ms for who, ms in median.items() if who not in (OURS, FLOOR) and not who.endswith("bfloat16"))
     row = {"case (ms)": case.name} | {who: _figure(ms) for who, ms in median.items()}
-    row["speed-up"] = f"{_figure(best / median[OURS])}x"
-    if "eager" in calls:
+    row["speed-up"] = f"{_figure(best / median[OURS], 2)}x"
+    if "eager" in calls and "tcmalloc" not in os.environ.get("LD_PRELOAD", ""):  # which never gives memory back
         row["peak MB, stegfast / eager"] = " / ".join(
             f"{peak_megabytes(calls[w]):.0f}" for w in (OURS, "eager")
         )
     return row
 
 
-def _figure(value):
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+def _figure(value, digits=3):
+    return f"{value:.0f}" if value >= 10 ** (digits - 1) else f"{value:#.{digits}g}".rstrip(".")
 
 
 def table(rows):

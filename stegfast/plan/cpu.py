@@ -10,7 +10,7 @@ from .runs import Mode, Plan, Run, alone, excerpt
 
 # Counted in inputs times outputs: past this, the Winograd form of the weights no longer stays in cache.
 MAX_ROW_PRODUCT = 128 * 128
-MAX_DIRECT_WEIGHTS = 256 * 1024  # likewise, for the weights as they are
+MAX_DIRECT_WEIGHTS = 128 * 1024  # likewise, for the weights as they are
 MAX_GROUPED_PRODUCT = 64 * 64  # groups run as one dense convolution, with zeros between them
 MAX_MULTIPLIER = 32
 # So few channels are an image's, on which Winograd's rounding would drown a change of ±1.
