@@ -23,11 +23,11 @@ bench: $(VENV)/built
 
 # The kernels' tests under AddressSanitizer, on a copy of the package.
 sanitize: $(VENV)/installed
-	rm -rf build/asan && mkdir -p build/asan && cp -r stegfast tests conftest.py pyproject.toml build/asan
+	rm -rf build/asan && mkdir -p build/asan && cp -r stegfast tests benchmarks conftest.py pyproject.toml build/asan
 	CFLAGS='$(ASAN)' CXXFLAGS='$(ASAN)' $(BIN)/python setup.py -q build_ext -f -b build/asan -t build/asan/objects
 	cd build/asan && ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(abspath $(BIN))/pytest -q tests/test_front_end.py tests/test_blocks.py tests/test_models.py -k 'not triton and not 200'
+	$(abspath $(BIN))/pytest -q -n auto $(addprefix tests/test_,$(addsuffix .py,front_end blocks models random_graphs)) -k 'not triton and not 200'
 sanitize: ASAN := -fsanitize=address
 
 # Needs clang++ and aarch64-linux-gnu-g++.

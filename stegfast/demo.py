@@ -1,5 +1,6 @@
 """A first look: the shipped detector, the kernels' speed, and training on the package's photographs."""
 
+import copy
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -7,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from . import backend, embed, models
+from . import accelerate, embed, filters
 from .backends import choose_device
 from .data.images import read_gray, write_gray
 from .data.mixture import resized
@@ -44,18 +46,41 @@ def findings(folder: Path) -> Iterator[Finding]:
     return (replace(finding, path=Path(finding.path).name) for finding in detect(folder))
 
 
-@torch.no_grad()
+def plain_network() -> nn.Module:
+    """A network in plain torch, after Yedroudj-Net."""
+
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.AvgPool2d(3, 2)]
+
+    front = nn.Conv2d(1, 30, 5, padding=2), nn.Hardtanh(-3, 3)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 2)
+    return nn.Sequential(*front, *block(30, 32), *block(32, 64), *block(64, 128), *head)
+
+
 def speeds() -> Iterator[tuple[str, float, float]]:
-    """What ran on four 256x256 stegos, and its milliseconds on the kernels and in plain torch."""
+    """What ran on four 256x256 images, and its milliseconds with stegfast and in channels-last float32 torch."""
     device = choose_device(None)
-    images = embed(tiles("camera", 256), ALGORITHM, PAYLOAD).to(device)
-    modules = {"104-channel front end": JointResiduals()}
-    modules |= {f"{name} inference": models.create(name).eval() for name in ("wang", "croix")}  # type: ignore[misc]
-    for title, module in modules.items():
-        call = partial(module.to(device), images)
-        with backend("reference"):
-            plain = _milliseconds(call, device)
-        yield title, _milliseconds(call, device), plain
+    images = tiles("camera", 256).to(device, torch.float32)
+    network = plain_network().to(device)
+    networks = accelerate(copy.deepcopy(network)), network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    taps = torch.cat([filters.srm(), filters.dct()]).to(device)
+    fronts = JointResiduals(minmax=False), lambda x: torch.conv2d(x, taps, padding=2).clamp_(-3, 3)
+
+    def infer(model: nn.Module) -> None:
+        with torch.no_grad():
+            model.eval()(images)
+
+    def learn(model: nn.Module) -> None:
+        model.train()(images).sum().backward()
+
+    rows: dict[str, Any] = {
+        "accelerate, inference": (infer, networks),
+        "accelerate, training": (learn, networks),
+        "94 fixed filters": (lambda front: front(images), fronts),
+    }
+    for title, (call, contenders) in rows.items():
+        ours, plain = (_milliseconds(partial(call, each), device) for each in contenders)
+        yield title, ours, plain
 
 
 def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
