@@ -127,7 +127,7 @@ def model_call(module, parameters, x, training, dtype=torch.float32):
 
 
 def accelerate_case(name, shape, training):
-    """A plain-torch network under `accelerate`, against itself in eager and compiled torch, in both layouts."""
+    """A plain-torch network under `accelerate`, against eager and compiled torch in both layouts."""
     model = networks.create(name, min(shape[1:])).train(training)
 
     def timed(layout, wrap):
@@ -167,6 +167,7 @@ def network_case(name, shape, training, device="cpu", dtype=torch.float32, runti
     # Without bfloat16 instructions, those peers fall back to emulation or to float32.
     bfloat16 = device == "cpu" and runtimes and torch.cpu._is_avx512_bf16_supported()
     if bfloat16:
+        contenders[f"{OURS}, bfloat16"] = partial(timed, makers[OURS], torch.bfloat16)
         contenders["compile, bfloat16"] = partial(timed, compiled, torch.bfloat16)
     if device == "cpu" and runtimes and not training:
         exported = {"ONNX Runtime": peers.onnx_runtime, "OpenVINO": partial(peers.openvino, precision="f32")}
@@ -278,7 +279,7 @@ def inference():
 
 
 def training():
-    shapes = [(16, 256, 256), (32, 64, 64), (2, 417, 503), (1, 1024, 1024)]
+    shapes = [(16, 256, 256), (32, 64, 64), (2, 417, 503)]
     return [network_case(name, shape, True) for name in ("wang", "croix") for shape in shapes]
 
 

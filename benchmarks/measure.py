@@ -57,13 +57,15 @@ def measure(case, rounds=5, slot=0.1, skip=()):
                 call()
             times[who].append(seconds(call, repeats[who]))
     median = {who: statistics.median(values) * 1e3 for who, values in times.items()}
-    best = min(ms for who, ms in median.items() if who not in (OURS, FLOOR) and not who.endswith("bfloat16"))
     row = {"case (ms)": case.name} | {who: _figure(ms) for who, ms in median.items()}
-    row["speed-up"] = f"{_figure(best / median[OURS], 2)}x"
-    if "eager" in calls and "tcmalloc" not in os.environ.get("LD_PRELOAD", ""):  # which never gives memory back
-        row["peak MB, stegfast / eager"] = " / ".join(
-            f"{peak_megabytes(calls[w]):.0f}" for w in (OURS, "eager")
-        )
+    for ours in (who for who in calls if who.startswith(OURS)):  # each against the peers of its precision
+        kind = ours.removeprefix(OURS)
+        peers = [who for who in calls if who not in (ours, FLOOR) and who.endswith("bfloat16") == bool(kind)]
+        if peers:
+            row[f"speed-up{kind}"] = f"{_figure(min(map(median.get, peers)) / median[ours], 2)}x"
+    if "eager" in calls and "tcmalloc" not in os.environ.get("LD_PRELOAD", ""):  # which keeps freed memory
+        for who in (who for who in calls if who.startswith(OURS) or who == "eager"):
+            row[f"peak MB, {who}"] = f"{peak_megabytes(calls[who]):.0f}"
     return row
 
 

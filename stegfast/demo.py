@@ -50,7 +50,12 @@ def plain_network() -> nn.Module:
     """A network in plain torch, after Yedroudj-Net."""
 
     def block(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.AvgPool2d(3, 2)]
+        return [
+            nn.Conv2d(inputs, outputs, 3, padding=1),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            nn.AvgPool2d(3, 2),
+        ]
 
     front = nn.Conv2d(1, 30, 5, padding=2), nn.Hardtanh(-3, 3)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 2)
@@ -58,7 +63,7 @@ def plain_network() -> nn.Module:
 
 
 def speeds() -> Iterator[tuple[str, float, float]]:
-    """What ran on four 256x256 images, and its milliseconds with stegfast and in channels-last float32 torch."""
+    """What ran on four 256x256 images, and its milliseconds with stegfast and in float32 torch."""
     device = choose_device(None)
     images = tiles("camera", 256).to(device, torch.float32)
     network = plain_network().to(device)

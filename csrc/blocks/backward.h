@@ -2,8 +2,6 @@
 // Forward values that were not stored are computed again, by the stages of the forward pass.
 #pragma once
 
-#include <set>
-
 #include "forward.h"
 
 namespace stegfast {

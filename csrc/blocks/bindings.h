@@ -31,7 +31,8 @@ inline Step step(py::handle record) {
     s.op = bank_spec(op.attr("bank"), py::none(), py::none());
   } else if (kind == "conv") {
     s.op = Conv{input("weight"), input("bias"), FIELD(Index, op, groups), stencil(op),
-                named<Method>(FIELD(std::string, op, method), {"depthwise", "direct", "winograd", "wide"})};
+                named<Method>(FIELD(std::string, op, method), {"depthwise", "direct", "winograd", "wide"}),
+                FIELD(bool, op, shorts)};
   } else if (kind == "pool") {
     s.op = Pool{stencil(op), FIELD(bool, op, count_padding)};
   } else if (kind == "norm") {
@@ -65,15 +66,10 @@ inline Program program(const Steps& steps, const py::dict& shapes) {
   return p;
 }
 
-// Only the image behind a front end may be other than float32.
+// Feature maps may have any type that the stages convert.
 inline Tensors tensors(const Program& p, const py::dict& objects) {
   Tensors found;
-  for (const auto [key, object] : objects) {
-    const Slot slot = key.cast<Slot>();
-    const bool image = std::any_of(p.steps.begin(), p.steps.end(),
-                                   [&](const Step& s) { return s.source == slot && std::holds_alternative<BankSpec>(s.op); });
-    found[slot] = image ? tensor(object) : floats(object);
-  }
+  for (const auto [key, object] : objects) found[key.cast<Slot>()] = p.shapes.count(key.cast<Slot>()) ? tensor(object) : floats(object);
   return found;
 }
 

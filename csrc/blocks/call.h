@@ -27,6 +27,10 @@ class Call {
                                       channels(step.result), backward).first->second;
     if (packed && !f.packed)
       f.packed = Buffer(conv.method == Method::winograd ? winograd::panels(f).size() : f.taps * f.inputs * f.pitch);
+    if (packed && conv.shorts && !f.pairs) {
+      require(has_pair_products() && conv.method == Method::winograd, "there are no 16-bit products for this convolution");
+      f.pairs = Buffer(winograd::pair_panels(f).size()), f.units = Buffer(winograd::kPoints * f.pitch), has_shorts_ = true;
+    }
     return f;
   }
 
@@ -130,6 +134,12 @@ class Call {
         }
       }
     });
+    if (!has_shorts_) return;
+    in_parallel(workers, [&](Share share) {
+      for (auto& entry : filters_)
+        for (Index point = share.begin(winograd::kPoints); entry.second.pairs && point < share.end(winograd::kPoints); ++point)
+          winograd::weights_to_shorts(entry.second, point);
+    });
   }
 
   template <class Adjust>
@@ -142,6 +152,7 @@ class Call {
     return found->second;
   }
 
+  bool has_shorts_ = false;
   std::map<std::pair<const Step*, bool>, Filters> filters_;
   std::map<const Step*, Affine> affines_;
   std::map<const Step*, EdgeFactors> edges_;

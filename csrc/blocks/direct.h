@@ -33,9 +33,9 @@ class Slider {
     std::vector<Column> columns;  // the same for every row
   };
 
-  // If `joined`, taps whose channels lie end to end count as one.
+  // If `joined`, a row of taps on neighbouring pixels counts as one. Transposed, its weights run backwards.
   Slider(Stage* input, const Stencil& stencil, bool transposed, bool joined)
-      : input_(input), s_(stencil), transposed_(transposed), joined_(joined && input->pitch == input->shape.channels) {}
+      : input_(input), s_(stencil), transposed_(transposed), joined_(joined && stencil.dilation == 1) {}
 
   void open(const Window& w) {
     const Index height = (s_.rows - 1) * s_.dilation, width = (s_.columns - 1) * s_.dilation, stride = s_.stride;
@@ -51,8 +51,8 @@ class Slider {
       run.x = w.left + phase, run.count = ceil_div(w.right - run.x, spacing), run.spacing = spacing;
       run.step = stride / spacing * input_->pitch;
       run.columns.clear();
-      const Index span = joined_ && !transposed_ && s_.dilation == 1 ? s_.columns : 1;
-      for (Index j = 0; j < s_.columns; j += span)
+      const Index span = joined_ ? s_.columns : 1;
+      for (Index j = transposed_ ? span - 1 : 0; j < s_.columns; j += span)
         if (const auto x = source(run.x, j, s_.left)) run.columns.push_back({*x, j, span});
     }
   }
@@ -84,9 +84,12 @@ class Slider {
   std::vector<Run> runs_;
 };
 
+// Whether neighbouring pixels' channels lie end to end, and so make one term of a matrix product.
+inline bool is_packed(const Stage* stage) { return stage->pitch == stage->shape.channels; }
+
 class Direct final : public Stage {
  public:
-  Direct(const Shape& shape, Stage* input, const Filters& f) : Stage(shape), slider_(input, f.conv.stencil, f.backward, true), f_(f) {}
+  Direct(const Shape& shape, Stage* input, const Filters& f) : Stage(shape), slider_(input, f.conv.stencil, f.backward, !f.backward && is_packed(input)), f_(f) {}
 
  private:
   Window open_inputs() override { return slider_.open(inside), inside; }
@@ -138,44 +141,64 @@ class PlaneFilter final : public Stage {
 // Each channel on its own. Without filters, it takes the mean of the taps.
 class Depthwise final : public Stage {
  public:
-  Depthwise(const Shape& shape, Stage* input, const Stencil& stencil, bool transposed, const Filters* f = nullptr)
-      : Stage(shape), slider_(input, stencil, transposed, false), f_(f), share_(1.f / stencil.taps()) {
+  Depthwise(const Shape& shape, Stage* input, const Stencil& s, bool transposed, const Filters* f = nullptr)
+      : Stage(shape),
+        span_(s.dilation == 1 && ((s.columns == 3 && s.stride == 1) || (!transposed && s.stride == 2 && (s.columns == 3 || s.columns == 5))) ? s.columns : 1),
+        stride_(s.stride),
+        direction_(transposed ? -1 : 1),
+        slider_(input, s, transposed, span_ > 1),
+        f_(f),
+        share_(1.f / s.taps()) {
     require(input->shape.channels == shape.channels, "a pool or depthwise convolution has the wrong number of channels");
   }
 
  private:
   Window open_inputs() override { return slider_.open(inside), inside; }
 
+  // The usual stencils load each pixel of a row once, for all the taps that lie on it.
   Index compute(Index y) override {
     const auto& runs = slider_.runs(y);
     float* row = claim(y, inside.left);
     for (const Slider::Run& run : runs) {
       float* to = row + (run.x - inside.left) * pitch;
-      Index i = 0;
-      for (; i + 8 <= run.count; i += 8) filter<8>(run, i, to);
-      for (; i + 2 <= run.count; i += 2) filter<2>(run, i, to);
-      if (i < run.count) filter<1>(run, i, to);
+      span_ == 1 ? filter<1, 1>(run, to) : stride_ == 1 ? filter<3, 1>(run, to) : span_ == 3 ? filter<3, 2>(run, to) : filter<5, 2>(run, to);
     }
     return 1;
   }
 
-  template <int N>
+  template <int Span, int Stride>
+  __attribute__((noinline)) void filter(const Slider::Run& run, float* to) const {
+    Index i = 0;
+    for (; i + 8 <= run.count; i += 8) filter<Span, Stride, 8>(run, i, to);
+    for (; i + 2 <= run.count; i += 2) filter<Span, Stride, 2>(run, i, to);
+    if (i < run.count) filter<Span, Stride, 1>(run, i, to);
+  }
+
+  template <int Span, int Stride, int N>
   ALWAYS_INLINE void filter(const Slider::Run& run, Index first, float* to) const {
-    const Index step = run.step, out_step = run.spacing * pitch, channels = pitch;
+    const Index step = run.step / Stride, out_step = run.spacing * pitch, channels = pitch;
     const float* weights = f_ ? +f_->packed : nullptr;
     for (Index c = 0; c < channels; c += kLanes) {
       Vec sum[N];
       const Vec bias = f_ ? load(f_->bias + c) : Vec{}, share = splat(share_);
       unroll<N>([&](auto i) INLINED { sum[i] = bias; });
       for (const Slider::Tap& tap : run.taps) {
-        const Vec weight = weights ? load(weights + tap.index * channels + c) : share;
-        const float* from = tap.pixel + first * step + c;
-        unroll<N>([&](auto i) INLINED { sum[i] += weight * load(from + i * step); });
+        Vec weight[Span];
+        unroll<Span>([&](auto j) INLINED { weight[j] = weights ? load(weights + (tap.index + direction_ * j) * channels + c) : share; });
+        const float* from = tap.pixel + first * run.step + c;
+        unroll<(N - 1) * Stride + Span>([&](auto x) INLINED {
+          const Vec pixel = load(from);
+          from += step;
+          unroll<N>([&](auto i) INLINED {
+            if (const int j = x - i * Stride; j >= 0 && j < Span) sum[i] += weight[j] * pixel;
+          });
+        });
       }
       unroll<N>([&](auto i) INLINED { store(to + (first + i) * out_step + c, sum[i]); });
     }
   }
 
+  const Index span_, stride_, direction_;
   Slider slider_;
   const Filters* f_;
   const float share_;
@@ -185,7 +208,7 @@ class Depthwise final : public Stage {
 class WeightGradient final : public Stage {
  public:
   WeightGradient(Stage* grad, Stage* input, const Filters& f, float* gradient)
-      : Stage(grad->shape), grad_(grad), slider_(input, f.conv.stencil, false, f.conv.method == Method::direct), f_(f), gradient_(gradient) {
+      : Stage(grad->shape), grad_(grad), slider_(input, f.conv.stencil, false, f.conv.method == Method::direct && is_packed(input)), f_(f), gradient_(gradient) {
     is_sink = true;
   }
 

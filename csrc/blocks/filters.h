@@ -59,6 +59,7 @@ struct Filters {
   const bool backward;
   const Index taps, inputs, outputs, pitch;  // in this direction
   Buffer bias, packed;
+  Buffer pairs, units;  // of a Winograd convolution with 16-bit products
 
  private:
   using Lanes = std::array<Index, kLanes>;

@@ -1,6 +1,8 @@
 // A program's forward pass as a graph of stages.
 #pragma once
 
+#include <set>
+
 #include "call.h"
 
 namespace stegfast {
@@ -16,8 +18,11 @@ class Forward : public Graph {
   // Adds the sinks: a writer for each feature map among the outputs, and the sums behind each Moments.
   void produce(const Tensors& outputs) {
     std::map<Slot, int> uses;
+    for (const auto& entry : outputs) ++uses[entry.first];
     for (const Step& step : call_.program.steps)
       for (Slot slot : step.reads) ++uses[slot];
+    for (const auto& [slot, count] : uses)
+      if (count == 1) read_once_.insert(slot);
     for (const Step& step : call_.program.steps) {
       if (std::holds_alternative<Moments>(step.op)) {
         Instruction measure{Code::measure};
@@ -52,6 +57,11 @@ class Forward : public Graph {
     const Step& step = *makers_.at(slot);
     auto made = [&](Stage* stage) { return Formula{{Code::load, stages_[slot] = stage}}; };
     auto then = [&](const Instruction& next) { return followed(formula(step.source), next); };
+    auto fused = [&](const Instruction& next) {
+      const Formula before = formula(step.source);
+      auto* stage = is_plain(before) && read_once_.count(step.source) ? dynamic_cast<winograd::Fusing*>(before[0].rows.get()) : nullptr;
+      return stage ? (stage->tail.push_back(next), made(stage)) : followed(before, next);
+    };
     return std::visit(Overloads{
         [&](const BankSpec& bank) {
           Stage* stage = add<ResidualRows>(bank, call_.values(step.source));
@@ -63,8 +73,8 @@ class Forward : public Graph {
           Stage* means = add<Depthwise>(shape(slot), rows(step.source), pool.stencil, false);
           return pool.count_padding ? made(means) : Formula{{Code::load, means}, rescale_edges(step)};
         },
-        [&](const Norm&) { return then(with_affine(Code::affine, call_.normalization(step))); },
-        [&](const Activation& activation) { return then({Code::activate, {}, 0, activation}); },
+        [&](const Norm&) { return fused(with_affine(Code::affine, call_.normalization(step))); },
+        [&](const Activation& activation) { return fused({Code::activate, {}, 0, activation}); },
         [&](const Add& sum) { return then({Code::add, rows(sum.other)}); },
         [&](const Scale& scale) { return then(scaling(step, scale)); },
         [&](const Moments&) -> Formula { throw std::invalid_argument("statistics are not a feature map"); },
@@ -82,7 +92,10 @@ class Forward : public Graph {
     if (f.conv.method == Method::depthwise) return add<Depthwise>(to, input, f.conv.stencil, backward, &f);
     if (f.conv.method == Method::direct) return PlaneFilter::takes(input, f) ? add<PlaneFilter>(to, input, f) : add<Direct>(to, input, f);
     require(f.conv.method == Method::winograd, "a wide convolution is a sweep of its own");
-    return with_size(f.conv, [&](auto size) { return add<winograd::Winograd<size>>(to, input, f, scratch_, correlation); });
+    return with_size(f.conv, [&](auto size) {
+      return f.conv.shorts ? add<winograd::Winograd<size, true>>(to, input, f, scratch_, correlation)
+                           : add<winograd::Winograd<size, false>>(to, input, f, scratch_, correlation);
+    });
   }
 
   static Instruction with_affine(Code code, const Affine& affine) { return {code, {}, 0, {}, &affine}; }
@@ -101,6 +114,7 @@ class Forward : public Graph {
  private:
   std::map<Slot, const Step*> makers_;
   std::map<Slot, Stage*> stages_;
+  std::set<Slot> read_once_;  // which a stage may overwrite with the next step's result
   winograd::Scratch scratch_;
 };
 

@@ -62,6 +62,12 @@ ALWAYS_INLINE void each(Vec (&v)[N], F f) {
   unroll<N>([&](auto i) INLINED { v[i] = f(v[i], i); });
 }
 
+template <int N>
+ALWAYS_INLINE void map(const Affine& a, Index c, Vec (&v)[N]) {
+  const Vec scale = load(a.scale + c), shift = load(a.shift + c);
+  each(v, [&](Vec x, int) INLINED { return x * scale + shift; });
+}
+
 // All of these pass a NaN on.
 template <int N>
 ALWAYS_INLINE void activate(const Activation& a, Vec (&v)[N]) {
@@ -106,11 +112,16 @@ class Pointwise final : public Stage {
  private:
   static constexpr int kBlock = 8, kAhead = 16;  // pixels
 
+  static bool is_lent(const Reader& rows) {
+    const auto* tensor = dynamic_cast<const TensorRows*>(rows.get());
+    return tensor && tensor->lends();
+  }
+
   struct Task : Instruction {
     float* operand;
     Index step;
     Buffer lanes;  // a mask; or a row's two sums, and the pivot that `measure` takes them from
-    bool streamed = rows && dynamic_cast<const TensorRows*>(rows.get());
+    bool streamed = is_lent(rows);  // from memory, so worth asking for early
   };
 
   Window open_inputs() override {
@@ -136,8 +147,8 @@ class Pointwise final : public Stage {
 
   __attribute__((noinline)) void run(Index y, Index x, Index end, bool counted, float* to) {
     for (; x + kBlock <= end; x += kBlock) run<kBlock>(y, x, counted, to);
-    for (; x + 2 <= end; x += 2) run<2>(y, x, counted, to);
-    if (x < end) run<1>(y, x, counted, to);
+    for (; x + 4 <= end; x += 4) run<4>(y, x, counted, to);
+    for (; x < end; ++x) run<1>(y, x, counted, to);
   }
 
   template <int N>
@@ -162,11 +173,7 @@ class Pointwise final : public Stage {
           case Code::save: unroll<N>([&](auto i) INLINED { store(from + i * kLanes, v[i]); }); break;
           case Code::activate: activate(t.activation, v); break;
           case Code::activate_backward: activate_backward(t.activation, v, u); break;
-          case Code::affine: {
-            const Vec scale = load(t.affine->scale + c), shift = load(t.affine->shift + c);
-            each(v, [&](Vec a, int) INLINED { return a * scale + shift; });
-            break;
-          }
+          case Code::affine: map(*t.affine, c, v); break;
           case Code::scale: {
             const Vec factor = t.mask ? load(t.lanes + c) : splat(t.factor);
             each(v, [&](Vec a, int) INLINED { return a * factor; });

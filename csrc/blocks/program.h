@@ -26,6 +26,7 @@ struct Conv {
   Index groups;
   Stencil stencil;
   Method method;
+  bool shorts;  // 16-bit products
 };
 struct Pool {
   Stencil stencil;

@@ -13,49 +13,48 @@ inline bool has_packed_rows(const Tensor& t) {
 }
 
 // Asks for the row of a channels-last tensor that comes one band of Winograd tiles after this one.
-inline void prefetch_row(const float* row, const Tensor& t, Index pixels) {
+template <class Scalar>
+void prefetch_row(const Scalar* row, const Tensor& t, Index pixels) {
   const Index ahead = std::max<Index>(4, 384 / pixels);
   PrefetchQueue::mine().add(row, ahead * t.stride[2] * sizeof *row, pixels * t.size[1] * sizeof *row);
 }
 
-// The rows of a float32 tensor with any strides. Channels-last rows are read where they lie.
+// The rows of a tensor with any strides and type. Channels-last rows of floats are read where they lie.
 class TensorRows final : public Stage {
  public:
-  explicit TensorRows(const Tensor& x)
-      : Stage(shape_of(x), has_packed_rows(x) ? x.size[1] : shape_of(x).pitch()),
-        x_(x),
-        last_(x.at(x.size[0] - 1, x.size[1] - 1, x.size[2] - 1, x.size[3] - 1)) {
-    require(x.type == Type::float32, "the convolution kernels take float32");
-  }
+  explicit TensorRows(const Tensor& x) : Stage(shape_of(x), has_packed_rows(x) ? x.size[1] : shape_of(x).pitch()), x_(x) {}
+
+  bool lends() const { return x_.type == Type::float32 && has_packed_rows(x_); }
 
  private:
   Window open_inputs() override { return inside; }
 
   Index compute(Index y) override {
-    const float* from = x_.at(image, 0, y, inside.left);
-    const Index channels = shape.channels, count = inside.width(), step = pitch;
-    if (has_packed_rows(x_)) {
-      prefetch_row(from, x_, count);
-      if (has_margins() || last_ - from < count * step + kOverhang) {
-        read_run<Float32>(from, 1, count * step, claim(y, inside.left));
-      } else {
-        borrow(y, from);
-      }
-      return 1;
-    }
-    float* to = claim(y, inside.left);
-    const Index next_channel = x_.stride[1], next_pixel = x_.stride[3];
-    if (next_pixel == 1 && last_ - from >= (channels - 1) * next_channel + round_up(count, kLanes)) {
-      transpose(step, count, to, step,
-                [=](Index c, Index x) INLINED { return c < channels ? load(from + c * next_channel + x) : Vec{}; });
-    } else {
-      for (Index x = 0; x < count; ++x) read_run<Float32>(from + x * next_pixel, next_channel, channels, to + x * step);
-    }
+    with_pixel_type(x_.type, [&](auto type) { fill<decltype(type)>(y); });
     return 1;
   }
 
+  template <class T>
+  void fill(Index y) {
+    using Scalar = typename T::Scalar;
+    const Scalar* from = x_.at<Scalar>(image, 0, y, inside.left);
+    const Index channels = shape.channels, count = inside.width(), step = pitch;
+    const Index next_channel = x_.stride[1], next_pixel = x_.stride[3];
+    const Index room = x_.at<Scalar>(x_.size[0] - 1, channels - 1, shape.height - 1, shape.width - 1) - from;
+    if (has_packed_rows(x_)) {
+      prefetch_row(from, x_, count);
+      if (lends() && !has_margins() && room >= count * step + kOverhang) return borrow(y, reinterpret_cast<const float*>(from));
+      return read_run<T>(from, 1, count * step, claim(y, inside.left));
+    }
+    float* to = claim(y, inside.left);
+    if (next_pixel == 1 && room >= (channels - 1) * next_channel + round_up(count, kLanes)) {
+      transpose(step, count, to, step, [=](Index c, Index x) INLINED { return c < channels ? read<T>(from + c * next_channel + x) : Vec{}; });
+    } else {
+      for (Index x = 0; x < count; ++x) read_run<T>(from + x * next_pixel, next_channel, channels, to + x * step);
+    }
+  }
+
   const Tensor& x_;
-  const float* const last_;
 };
 
 // The front end's rows, computed from a one-plane image as they are needed.
@@ -83,7 +82,7 @@ class ResidualRows final : public Stage {
   Bank bank_;
 };
 
-// A dense float32 output, either channels last or contiguous.
+// A dense output, either channels last or contiguous.
 struct Output {
   explicit Output(const Tensor& tensor) : tensor(tensor), streaming(prepare_output(tensor)) {}
 
@@ -106,26 +105,33 @@ class Writer final : public Stage {
   }
 
   Index compute(Index y) override {
-    const Index channels = shape.channels, count = inside.width(), step = input_->pitch;
-    const float* row = input_.at(y, inside.left);
-    float *to = out_.at(image, 0, y, inside.left), *scratch = scratch_;
-    if (!has_packed_rows(out_)) {
-      transpose(count, channels, scratch, line_, [=](Index x, Index c) INLINED { return x < count ? load(row + x * step + c) : Vec{}; });
-      for (Index c = 0; c < channels; ++c) copy(scratch + c * line_, to + c * out_.stride[1], count);
-      return 1;
-    }
-    if (step != channels) {
-      for (Index x = 0; x < count; ++x)
-        for (Index c = 0; c < channels; c += kLanes) store(scratch + x * channels + c, load(row + x * step + c));
-      row = scratch;
-    }
-    if (!streaming_) prefetch_row(to, out_, count);
-    copy(row, to, count * channels);
+    with_float_type(out_.type, [&](auto type) { write<decltype(type)>(y); });
     return 1;
   }
 
-  void copy(const float* from, float* to, Index count) const {
-    write_run<Float32>(to, count, streaming_, [=](Index i) { return load(from + i); });
+  template <class T>
+  void write(Index y) {
+    const Index channels = shape.channels, count = inside.width(), step = input_->pitch;
+    const float* row = input_.at(y, inside.left);
+    auto* to = out_.at<typename T::Scalar>(image, 0, y, inside.left);
+    float* scratch = scratch_;
+    auto copy = [&](const float* from, Index offset, Index length) {
+      write_run<T>(to + offset, length, streaming_, [=](Index i) { return load(from + i); });
+    };
+    if (!has_packed_rows(out_)) {
+      transpose(count, channels, scratch, line_, [=](Index x, Index c) INLINED { return x < count ? load(row + x * step + c) : Vec{}; });
+      for (Index c = 0; c < channels; ++c) copy(scratch + c * line_, c * out_.stride[1], count);
+      return;
+    }
+    if (!streaming_) prefetch_row(to, out_, count);
+    if (step == channels) return copy(row, 0, count * channels);
+    // A stretch at a time stays in the L1 cache, and keeps its place within a cache line.
+    for (Index first = 0; first < count; first += 64) {
+      const Index pixels = std::min<Index>(64, count - first);
+      for (Index x = 0; x < pixels; ++x)
+        for (Index c = 0; c < channels; c += kLanes) store(scratch + x * channels + c, load(row + (first + x) * step + c));
+      copy(scratch, first * channels, pixels * channels);
+    }
   }
 
   Reader input_;

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "tensors.h"
-#include "winograd.h"
+#include "transforms.h"
 
 namespace stegfast::winograd {
 
@@ -20,7 +20,7 @@ class Wide {
   Wide(const Tensor& x, const Filters& f, const Shape& shape, const Tensor& out, const Tensor& forward_input = {},
        const Filters* forward = nullptr, float* gradient = nullptr)
       : x_(x), out_(out), forward_input_(forward_input), f_(f), forward_(forward), gradient_(gradient), shape_(shape) {
-    require(!out || has_packed_rows(out), "a wide convolution writes channels last");
+    require(!out || (has_packed_rows(out) && out.type == Type::float32), "a wide convolution writes channels-last float32");
   }
 
   void run(Index workers) const {
@@ -65,7 +65,7 @@ class Wide {
     for_each_run(tiles, [&](Index image, Index y, Index x, Index tile, Index run) {
       reader.open({y - top, y - top + T::in, x - left, x - left + M * (run - 1) + T::in}, T::in);
       rows.open({image, 0, 1, 1, 0, 1});
-      tiles_to_points<T, M>(reader, y - top, x - left, run, points.from(tile));
+      to_floats(TileRun<T, M>(reader, y - top, x - left), run, points.from(tile));
     });
   }
 
@@ -79,9 +79,9 @@ class Wide {
 
   void correlate(const Batch& spread, const Batch& evaluated, Index tiles, Index first, Index width, float* memory) const {
     const Panels sums(round_up(width, kLanes), f_.inputs, memory);
-    const Multiplier<kBatch> multiplier(tiles);
+    const Multiplier<kBatch, Vec> multiplier(tiles);
     for (int point = 0; point < kPoints; ++point)
-      prefetch(point + 1, spread, tiles, sums), multiplier.template correlate<false>(point, evaluated, spread, sums);
+      prefetch(point + 1, spread, tiles, sums), multiplier.template correlate<false>({evaluated.at(point)}, {spread.at(point)}, sums, point);
     points_to_gradient<R>(*forward_, first, width, sums, gradient_);
   }
 
@@ -89,15 +89,16 @@ class Wide {
     const Panels weights(f_.inputs, width, memory);
     for (Index input = 0; input < f_.inputs; input += kLanes)
       filters_to_points<R>(f_, input, std::min<Index>(kLanes, f_.inputs - input), first, weights);
-    const Multiplier<kBatch> multiplier(tiles.count);
+    const Multiplier<kBatch, Vec> multiplier(tiles.count);
     for (int point = 0; point < kPoints; ++point)
       prefetch(point + 1, spread, tiles.count, weights), multiplier.convolve(point, spread, weights, products);
     for_each_run(tiles, [&](Index image, Index y, Index x, Index tile, Index run) {
       for (; run > 0; --run, ++tile, x += M) {
         for (Index c = 0; c < width; c += kLanes) {
-          points_to_tile<M>(products, tile, c, load(f_.bias + first + c), [&](int i, int j, Vec v) INLINED {
+          const Vec bias = load(f_.bias + first + c);
+          points_to_tile<M>(products, tile, c, [&](int i, int j, Vec v) INLINED {
             if (y + i < shape_.height && x + j < shape_.width)
-              store_some(out_.at(image, first + c, y + i, x + j), v, std::min<Index>(kLanes, width - c));
+              store_some(out_.at(image, first + c, y + i, x + j), v + bias, std::min<Index>(kLanes, width - c));
           });
         }
       }

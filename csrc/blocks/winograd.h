@@ -1,152 +1,10 @@
-// 3x3 and 5x5 convolutions by Winograd's minimal filtering, on 6x6 tiles of the input.
-//
-// In one dimension, the product of polynomials with M and R coefficients, M + R - 1 = 6, is fixed
-// by its values at six points, here 0, a, -a, b, -b and infinity. Transposing that fact gives M
-// outputs of an R-tap correlation from six inputs d with six multiplications:
-//
-//     y = combine<M>( evaluate<R>(taps) / N  *  spread(d) )
-//
-// `evaluate` gives a polynomial's values at the points, `combine` is its transpose, and
-// spread(d) / N is the transpose of Lagrange interpolation. Applied along both axes, a tile of 4x4
-// outputs (R = 3) or 2x2 outputs (R = 5) takes 36 multiplications in place of 144 or 100. Over
-// channels, each of the 36 is a matrix product.
-//
-// The formula is symmetric in the taps and the output gradient, so the weight gradient is
-//
-//     combine<R>( the sum over tiles of evaluate<M>(forward input) * spread(d) / N )
-//
-// and shares spread(d) with the input gradient.
+// The stage of a 3x3 or 5x5 convolution by Winograd's method, which transforms.h derives.
 #pragma once
 
-#include "filters.h"
-#include "points.h"
+#include "pointwise.h"
+#include "shorts.h"
 
 namespace stegfast::winograd {
-
-// Exact in binary, and closer to the unit circle than the usual 1 and 2, which lowers rounding error.
-constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
-constexpr float kNorm[6] = {aa * bb, 2 * aa * (aa - bb), 2 * aa * (aa - bb), 2 * bb * (bb - aa), 2 * bb * (bb - aa), 1};
-
-constexpr float power(float x, int n) { return n == 0 ? 1 : x * power(x, n - 1); }
-
-struct Spread {
-  static constexpr int in = 6, out = 6;
-  static ALWAYS_INLINE void apply(const Vec (&d)[6], Vec (&v)[6]) {
-    const Vec even_a = d[4] - bb * d[2], odd_a = d[3] - bb * d[1];
-    const Vec even_b = d[4] - aa * d[2], odd_b = d[3] - aa * d[1];
-    v[0] = d[4] - (aa + bb) * d[2] + aa * bb * d[0];
-    v[1] = even_a + a * odd_a, v[2] = even_a - a * odd_a;
-    v[3] = even_b + b * odd_b, v[4] = even_b - b * odd_b;
-    v[5] = d[5] - (aa + bb) * d[3] + aa * bb * d[1];
-  }
-};
-
-template <int N>
-struct Evaluate {
-  static constexpr int in = N, out = 6;
-  static ALWAYS_INLINE void apply(const Vec (&c)[N], Vec (&v)[6]) {
-    v[0] = c[0], v[5] = c[N - 1];
-    unroll<2>([&](auto pair) INLINED {
-      constexpr float x = pair ? b : a;
-      Vec parts[2] = {c[0], c[1]};  // the even terms, and the odd ones over x
-      unroll<N - 2>([&](auto k) INLINED { parts[k % 2] += power(x, k / 2 * 2 + 2) * c[k + 2]; });
-      v[1 + 2 * pair] = parts[0] + x * parts[1], v[2 + 2 * pair] = parts[0] - x * parts[1];
-    });
-  }
-};
-
-template <int N>
-struct Combine {
-  static constexpr int in = 6, out = N;
-  static ALWAYS_INLINE void apply(const Vec (&v)[6], Vec (&c)[N]) {
-    const Vec at_a[2] = {v[1] + v[2], v[1] - v[2]}, at_b[2] = {v[3] + v[4], v[3] - v[4]};
-    unroll<N>([&](auto k) INLINED {
-      const Vec end = k == 0 ? v[0] : k == N - 1 ? v[5] : -Vec{};
-      c[k] = end + power(a, k) * at_a[k % 2] + power(b, k) * at_b[k % 2];
-    });
-  }
-};
-
-// Applies a transform along both axes of a tile, given as read(y, x) and taken by write(y, x, value).
-template <class T, class Read, class Write>
-ALWAYS_INLINE void transform(Read read, Write write) {
-  Vec half[T::in][T::out];
-  unroll<T::in>([&](auto x) INLINED {
-    Vec column[T::in];
-    unroll<T::in>([&](auto y) INLINED { column[y] = read(y, x); });
-    T::apply(column, half[x]);
-  });
-  unroll<T::out>([&](auto y) INLINED {
-    Vec row[T::in], result[T::out];
-    unroll<T::in>([&](auto x) INLINED { row[x] = half[x][y]; });
-    T::apply(row, result);
-    unroll<T::out>([&](auto x) INLINED { write(y, x, result[x]); });
-  });
-}
-
-constexpr float point_scale(int y, int x) { return 1 / (kNorm[y] * kNorm[x]); }
-
-// Fills `count` rows of `to` from `first_input` on, for the outputs from `first_output` on. Backward, the taps are flipped.
-template <int R>
-void filters_to_points(const Filters& f, Index first_input, Index count, Index first_output, const Panels& to) {
-  Vec taps[kLanes][R * R];
-  for (Index c = 0; c < to.columns; c += kLanes) {
-    f.read(first_input, count, first_output + c, taps[0]);
-    for (Index i = 0; i < count; ++i) {
-      if (f.backward) std::reverse(taps[i], taps[i] + R * R);
-      transform<Evaluate<R>>([&](int y, int x) INLINED { return taps[i][R * y + x]; },
-                             [point = to.at(0, first_input + i, c), stride = to.stride](int y, int x, Vec v) mutable INLINED {
-                               store(point, v * point_scale(y, x)), point += stride;
-                             });
-    }
-  }
-}
-
-// The adjoint, from a backward pass's `sums` for `count` inputs. `f` is the forward direction.
-template <int R>
-void points_to_gradient(const Filters& f, Index first_input, Index count, const Panels& sums, float* gradient) {
-  Vec taps[kLanes][R * R];
-  for (Index c = 0; c < f.outputs; c += kLanes) {
-    for (Index row = 0; row < count; row += kLanes) {
-      const Index rows = std::min<Index>(kLanes, count - row);
-      for (Index i = 0; i < rows; ++i) {
-        const float* from = sums.at(0, row + i, c);
-        transform<Combine<R>>([&](int y, int x) INLINED { return load(from + (6 * y + x) * sums.stride) * point_scale(y, x); },
-                              [&](int y, int x, Vec v) INLINED { taps[i][R * R - 1 - (R * y + x)] = v; });
-      }
-      f.add(first_input + row, rows, c, taps[0], gradient);
-    }
-  }
-}
-
-inline Panels panels(const Filters& f) { return {f.inputs, f.outputs, f.packed}; }
-
-// Transforms a run of tiles that lie side by side, M pixels apart, from (y, x) on.
-template <class T, int M, int Tiles>
-void tiles_to_points(const Reader& source, Index y, Index x, Index tiles, const Points<Tiles> points) {
-  const Index step = source->pitch, channels = source->shape.channels;
-  const float* rows[T::in];
-  for (int i = 0; i < T::in; ++i) rows[i] = source.at(y + i, x);
-  for (Index t = 0; t < tiles; ++t) {
-    for (Index c = 0; c < channels; c += kLanes) {
-      float* to = points.at(0, t, c);
-      transform<T>([&](int i, int j) INLINED { return load(rows[i] + (M * t + j) * step + c); },
-                   [&](int i, int j, Vec v) INLINED { store(to + (6 * i + j) * points.kPoint, v); });
-    }
-  }
-}
-
-// One tile's outputs for a vector of channels, which go to write(y, x, value).
-template <int M, int Tiles, class Write>
-ALWAYS_INLINE void points_to_tile(const Points<Tiles>& points, Index tile, Index channel, Vec bias, Write write) {
-  const float* from = points.at(0, tile, channel);
-  transform<Combine<M>>([&](int i, int j) INLINED { return load(from + (6 * i + j) * points.kPoint); },
-                        [&](int i, int j, Vec v) INLINED { write(i, j, v + bias); });
-}
-
-// The zeros before the first row and column that a convolution reads, in its direction.
-inline Index top_padding(const Filters& f) { return f.backward ? f.conv.stencil.rows - 1 - f.conv.stencil.top : f.conv.stencil.top; }
-inline Index left_padding(const Filters& f) { return f.backward ? f.conv.stencil.columns - 1 - f.conv.stencil.left : f.conv.stencil.left; }
 
 // What a backward pass needs to sum the weight's gradient too.
 struct Correlation {
@@ -166,8 +24,15 @@ struct Scratch {
   Buffer buffer;
 };
 
-template <int R>
-class Winograd final : public Stage {
+// A stage that can run the pointwise steps after it while their values are still in registers.
+struct Fusing : Stage {
+  using Stage::Stage;
+  Formula tail;  // affine maps and activations
+};
+
+// If Integer, its products are of 16-bit integers.
+template <int R, bool Integer>
+class Winograd final : public Fusing {
   static constexpr int M = 7 - R;
   // Tiles in one round of matrix products: enough to repay streaming the weights, few enough
   // that the operands stay in the L2 cache.
@@ -176,7 +41,7 @@ class Winograd final : public Stage {
 
  public:
   Winograd(const Shape& shape, Stage* input, const Filters& f, Scratch& scratch, const Correlation& correlation = {})
-      : Stage(shape), input_(input), forward_input_(correlation.input), f_(f), scratch_(scratch), correlation_(correlation) {
+      : Fusing(shape), input_(input), forward_input_(correlation.input), f_(f), scratch_(scratch), correlation_(correlation) {
     is_sink = correlation.input;
   }
 
@@ -209,48 +74,88 @@ class Winograd final : public Stage {
     const Batch products{scratch_.take(is_sink ? in_size + out_size : std::max(in_size, out_size))};
     const Batch spread{is_sink ? products.data + out_size : products.at(1)};
     for (Index first = 0, batch = ceil_div(tiles, ceil_div(tiles, kBatch)); first < tiles; first += batch) {
-      const Index count = std::min(batch, tiles - first);
-      // Calls f(row in the band, column, index in the batch, count) for each run of tiles that lie side by side.
-      auto for_each_run = [&](auto f) INLINED {
-        for_each_segment({0, 0, first, count}, across_, [&](Index tile, Index row, Index column, Index run) INLINED {
-          f(M * row, tiled_.left + M * column, tile, run);
-        });
-      };
-      for_each_run([&](Index row, Index x, Index tile, Index run) {
-        tiles_to_points<Spread, M>(input_, y + row - top_, x - left_, run, spread.from(tile));
-        if (is_sink) evaluate_forward_input(y + row, x, run, products.from(tile));
-      });
-      const Multiplier<kBatch> multiplier(count);
-      for (int point = 0; point < kPoints; ++point) {
-        if (is_sink) multiplier.template correlate<true>(point, products, spread, sums_);
-        if (is_read()) multiplier.convolve(point, spread, weights_, products);
-      }
-      if (is_read()) for_each_run([&](Index row, Index x, Index tile, Index run) { combine(products.from(tile), row, x, run); });
+      const Tiles part{y, first, std::min(batch, tiles - first)};
+      to_points(part, spread, products);
+      multiply(part.count, spread, products);
+      if (is_read()) for_each_run(part, [&](Index top, Index x, Index tile, Index run) { combine(products, tile, run, top - y, x); });
     }
     return y + rows - first_row;
   }
 
-  // Tiles of other pieces count as zero.
-  void evaluate_forward_input(Index y, Index x, Index tiles, const Batch& points) const {
-    const Index begin = std::clamp<Index>((counted_.left - x) / M, 0, tiles);
-    const Index end = counted_.has_row(y) ? std::clamp<Index>((counted_.right - x) / M, begin, tiles) : begin;
-    if (begin < end) tiles_to_points<Evaluate<M>, M>(forward_input_, y, x + M * begin, end - begin, points.from(begin));
-    for (int point = 0; point < kPoints && end - begin < tiles; ++point) {
-      for (Index c = 0; c < pitch; c += kLanes) {
-        std::fill(points.at(point, 0, c), points.at(point, begin, c), 0.f);
-        std::fill(points.at(point, end, c), points.at(point, tiles, c), 0.f);
+  // A batch: some of the tiles of the band that starts at row y.
+  struct Tiles {
+    Index y, first, count;
+  };
+
+  // Calls f(y, x, index in the batch, count) for each run of tiles that lie side by side.
+  template <class F>
+  ALWAYS_INLINE void for_each_run(const Tiles& tiles, F f) const {
+    for_each_segment({0, 0, tiles.first, tiles.count}, across_, [&](Index tile, Index row, Index column, Index run) INLINED {
+      f(tiles.y + M * row, tiled_.left + M * column, tile, run);
+    });
+  }
+
+  // Calls f(run, index in the batch, count) for the forward input's tiles that belong to this piece.
+  template <class F>
+  ALWAYS_INLINE void for_each_counted(const Tiles& tiles, F f) const {
+    for_each_run(tiles, [&](Index y, Index x, Index tile, Index run) {
+      const Index begin = std::max<Index>((counted_.left - x) / M, 0), end = std::min((counted_.right - x) / M, run);
+      if (counted_.has_row(y) && begin < end) f(TileRun<Evaluate<M>, M>(forward_input_, y, x + M * begin), tile + begin, end - begin);
+    });
+  }
+
+  void to_points(const Tiles& tiles, const Batch& spread, const Batch& evaluated) {
+    for_each_run(tiles, [&](Index y, Index x, Index tile, Index count) {
+      const TileRun<Spread, M> run(input_, y - top_, x - left_);
+      Integer ? spread_to_shorts(run, count, spread.from(tile), units_ + tile) : to_floats(run, count, spread.from(tile));
+    });
+    if (!is_sink) return;
+    Index counted = 0;
+    float most = 0;  // of the forward input, each tile in the unit of its gradient
+    for_each_counted(tiles, [&](const auto& run, Index tile, Index count) {
+      counted += count;
+      if (!Integer) return;
+      Largest largest(run);
+      for (Index t = 0; t < count; ++t) most = larger(most, largest.next() * units_[tile + t]);
+    });
+    for (int point = 0; point < kPoints && counted < tiles.count; ++point)  // tiles of other pieces count as zero
+      for (Index c = 0; c < pitch; c += kLanes) std::fill_n(evaluated.at(point, 0, c), tiles.count * kLanes, 0.f);
+    batch_unit_ = most / (kLargestSum / kLargestSpread / kBatch);
+    for_each_counted(tiles, [&](const auto& run, Index tile, Index count) {
+      Integer ? evaluate_to_shorts(run, count, evaluated.from(tile), units_ + tile, batch_unit_) : to_floats(run, count, evaluated.from(tile));
+    });
+  }
+
+  // The forward input's points arrive in `products`.
+  void multiply(Index tiles, const Batch& spread, const Batch& products) const {
+    const Multiplier<kBatch, std::conditional_t<Integer, Ints, Vec>> multiplier(tiles);
+    for (int point = 0; point < kPoints; ++point) {
+      if (is_sink && Integer) {
+        const float unit = batch_unit_ * Evaluate<M>::gain(point / 6) * Evaluate<M>::gain(point % 6);
+        multiplier.template correlate<true>(pair_tiles(products, point, tiles, pitch), pair_tiles(spread, point, tiles, f_.inputs), sums_, point, unit);
+      } else if (is_sink) {
+        multiplier.template correlate<true>({products.at(point)}, {spread.at(point)}, sums_, point);
       }
+      if (is_read()) multiplier.convolve(point, spread, weights_, products, Integer ? f_.units + point * pitch : nullptr);
     }
   }
 
-  __attribute__((noinline)) void combine(const Batch points, Index row, Index x, Index tiles) const {
+  __attribute__((noinline)) void combine(const Batch points, Index first, Index tiles, Index row, Index x) const {
     const Index step = pitch;
     const float* biases = f_.bias;
+    const Instruction *begin = tail.data(), *end = begin + tail.size();
     float* rows[M];
     for (int i = 0; i < M; ++i) rows[i] = out_rows_[row + i] + (x - tiled_.left) * step;
-    for (Index t = 0; t < tiles; ++t)
-      for (Index c = 0; c < step; c += kLanes)
-        points_to_tile<M>(points, t, c, load(biases + c), [&](int i, int j, Vec v) INLINED { store(rows[i] + (M * t + j) * step + c, v); });
+    for (Index t = 0; t < tiles; ++t) {
+      for (Index c = 0; c < step; c += kLanes) {
+        const Vec bias = load(biases + c), unit = splat(units_[first + t]);
+        Vec v[M * M];
+        points_to_tile<M>(points, first + t, c, [&](int i, int j, Vec sum) INLINED { v[M * i + j] = Integer ? sum * unit + bias : sum + bias; });
+        for (const Instruction* next = begin; next != end; ++next)
+          next->code == Code::affine ? map(*next->affine, c, v) : activate(next->activation, v);
+        unroll<M * M>([&](auto k) INLINED { store(rows[k / M] + (M * t + k % M) * step + c, v[k]); });
+      }
+    }
   }
 
   Reader input_, forward_input_;
@@ -258,7 +163,8 @@ class Winograd final : public Stage {
   Scratch& scratch_;
   const Correlation correlation_;
   const Index top_ = top_padding(f_), left_ = left_padding(f_);
-  const Panels weights_ = panels(f_);
+  const Panels weights_ = Integer ? pair_panels(f_) : panels(f_);
+  float units_[kBatch] = {}, batch_unit_ = 0;  // what one step of a short is worth: see shorts.h
   Panels sums_{pitch, f_.inputs};
   Buffer memory_;  // of the sums
   std::vector<float*> out_rows_;

@@ -61,6 +61,7 @@ inline void bind_core(py::module_& m) {
   int type = 0;
   for (const char* name : {"uint8", "float16", "bfloat16", "float32", "float64"}) dtypes[type++] = torch.attr(name).ptr();
   m.def("instruction_sets", instruction_sets);
+  m.def("has_pair_products", has_pair_products);
   m.def("use_thread_pool", [](std::uintptr_t address) { parallel_for = reinterpret_cast<ParallelFor>(address); });
 }
 

@@ -7,6 +7,21 @@ namespace stegfast {
 
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
+// GCC 12 makes several instructions of the portable forms.
+#if defined(__AVX512F__)
+ALWAYS_INLINE Words to_words(Shorts v) { return Words(_mm512_cvtepu16_epi32(__m256i(v))); }
+ALWAYS_INLINE Shorts low_halves(Words v) { return Shorts(_mm512_cvtepi32_epi16(__m512i(v))); }
+#elif defined(__AVX2__)
+ALWAYS_INLINE Words to_words(Shorts v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
+ALWAYS_INLINE Shorts low_halves(Words v) {
+  const __m256i packed = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi64x(0x0d0c090805040100));
+  return Shorts(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
+}
+#else
+ALWAYS_INLINE Words to_words(Shorts v) { return __builtin_convertvector(v, Words); }
+ALWAYS_INLINE Shorts low_halves(Words v) { return __builtin_convertvector(v, Shorts); }
+#endif
+
 // An element type gives its scalar, a vector of those, and conversions (to nearest even).
 struct Float32 {
   using Scalar = float;
@@ -30,10 +45,10 @@ struct Uint8 {
 struct BFloat16 {
   using Scalar = std::uint16_t;
   using Packed = Shorts;
-  static Vec widen(Shorts v) { return Vec(__builtin_convertvector(v, Words) << 16); }
+  static Vec widen(Shorts v) { return Vec(to_words(v) << 16); }
   static Shorts narrow(Vec v) {
     const Words bits = Words(v), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return __builtin_convertvector(v == v ? rounded : Words{} + 0x7fc0, Shorts);
+    return low_halves(v == v ? rounded : Words{} + 0x7fc0);
   }
 };
 
@@ -79,18 +94,21 @@ void with_pixel_type(Type type, F f) {
   type == Type::uint8 ? f(Uint8()) : with_float_type(type, f);
 }
 
+template <class T>
+ALWAYS_INLINE Vec read(const typename T::Scalar* from) {
+  typename T::Packed packed;
+  std::memcpy(&packed, from, sizeof packed);
+  return T::widen(packed);
+}
+
 // Reads exactly `count` elements, `stride` apart. May write up to a vector past `count`.
 template <class T>
 ALWAYS_INLINE void read_run(const typename T::Scalar* from, Index stride, Index count, float* to) {
-  typename T::Packed packed{};
   if (stride == 1 && count >= kLanes) {
-    auto convert = [&](Index i) INLINED {
-      std::memcpy(&packed, from + i, sizeof packed);
-      store(to + i, T::widen(packed));
-    };
-    for (Index i = 0; i < count - kLanes; i += kLanes) convert(i);
-    return convert(count - kLanes);
+    for (Index i = 0; i < count - kLanes; i += kLanes) store(to + i, read<T>(from + i));
+    return store(to + count - kLanes, read<T>(from + count - kLanes));
   }
+  typename T::Packed packed{};
   for (Index i = 0; i < count; i += kLanes) {
     if (i == 0 || stride != 0) {
       typename T::Scalar lanes[kLanes];

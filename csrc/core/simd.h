@@ -97,6 +97,31 @@ ALWAYS_INLINE Vec tanh_derivative(Vec x) {
   return 4.f * decay / ((1.f + decay) * (1.f + decay));
 }
 
+// Each lane of a and b holds two shorts, whose two products are added to that lane of `sum`.
+ALWAYS_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512F__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // as text, since the build must not assume VNNI elsewhere
+  return sum;
+#elif defined(__AVX2__)
+  return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__SSE2__)
+  return sum + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  return sum + (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Whether that runs here, and is faster than two products of floats.
+inline bool has_pair_products() {
+#if defined(__AVX512F__)
+  return __builtin_cpu_supports("avx512vnni");
+#elif defined(__SSE2__)
+  return true;
+#else
+  return false;
+#endif
+}
+
 // Lane i of the result is v[lanes[i]].
 ALWAYS_INLINE Vec permute(Vec v, Ints lanes) {
 #if defined(__clang__)
@@ -134,12 +159,13 @@ struct Weave {
   static constexpr int at(int i) { return (i & Run ? kLanes + i - Run : i) + Odd * Run; }
 };
 
-// The sum of the lanes.
-template <int Run = kLanes / 2>
-ALWAYS_INLINE float total(Vec v) {
+// Folds the lanes into one, by f(Vec, Vec).
+template <int Run = kLanes / 2, class F>
+ALWAYS_INLINE float across_lanes(Vec v, F f) {
   if constexpr (Run == 0) return v[0];
-  else return total<Run / 2>(v + shuffle<Weave<Run, 1>>(v, v));
+  else return across_lanes<Run / 2>(f(v, shuffle<Weave<Run, 1>>(v, v)), f);
 }
+ALWAYS_INLINE float total(Vec v) { return across_lanes(v, [](Vec a, Vec b) INLINED { return a + b; }); }
 
 // Transposes each 4x4 block, then swaps blocks across the diagonal at each larger scale.
 template <int Run = 4>

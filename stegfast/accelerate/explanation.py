@@ -109,7 +109,7 @@ class _Watcher:
         if region := node.meta.get("region"):
             program, tensors = region.bind(*arguments)
             reason = None if region.fused else "there is nothing beside it to fuse with"
-            yield from self._program(Call(program, region.dtype, backends.choice.name), tensors, reason)
+            yield from self._program(Call.of(program, tensors, region.dtype), tensors, reason)
         elif node.target is torch.ops.stegfast.program.default:
             yield from self._program(*decode(*arguments))
         elif node.target is torch.ops.stegfast.residuals.default:
@@ -153,5 +153,9 @@ def _title(step: Step) -> str:
         size = f"{stencil.rows}x{stencil.columns}" + (f"/{stencil.stride}" if stencil.stride > 1 else "")
         if isinstance(op, Pool):
             return "pad" if size == "1x1" else f"pool {size}"
-        return f"conv {size} {op.inputs}>{op.outputs}" + (f" in {op.groups} groups" if op.groups > 1 else "")
+        return (
+            f"conv {size} {op.inputs}>{op.outputs}"
+            + (f" in {op.groups} groups" if op.groups > 1 else "")
+            + (" in 16 bits" if op.shorts else "")
+        )
     return "filters" if isinstance(op, Front) else "statistics" if isinstance(op, Moments) else op.kind

@@ -22,18 +22,19 @@ _GRAIN = 16_384
 
 instruction_sets: list[str] = []  # those that this machine runs, best first
 instruction_set: str | None = None  # None if the extension is missing
+has_pair_products = False  # whether 16-bit products are faster than float32 ones
 _native: Any = None
 
 
 def use(name: str) -> None:
     """Switches every thread to one of `instruction_sets`."""
-    global instruction_set, _native
+    global instruction_set, has_pair_products, _native
     check_choice("the instruction set", name, instruction_sets)
     native = importlib.import_module(f"{__package__}._{name}")
     # A lookup through torch's own module also searches the libraries that it links.
     parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
     native.use_thread_pool(ctypes.cast(parallel_for, ctypes.c_void_p).value)
-    instruction_set, _native = name, native
+    instruction_set, has_pair_products, _native = name, native.has_pair_products(), native
 
 
 def _start() -> None:
@@ -106,21 +107,23 @@ def _dense(values: Mapping[Slot, Tensor], shapes: Mapping[Slot, Shape]) -> dict[
     return {slot: t if slot in shapes else t.contiguous() for slot, t in values.items()}
 
 
-def sweep_outputs(program: Program, inputs: Sequence[Tensor], shapes: Mapping[Slot, Shape]) -> list[Tensor]:
+def sweep_outputs(
+    program: Program, inputs: Sequence[Tensor], shapes: Mapping[Slot, Shape], dtype: torch.dtype
+) -> list[Tensor]:
     sources = {
         slot: step.source for step in program.steps if step.op.kind == "moments" for slot in step.writes()
     }
     return [
         inputs[0].new_empty(shapes[sources[slot]][1], dtype=torch.float32)
         if slot in sources
-        else allocate(inputs[0], shapes[slot], torch.float32, slot not in program.planar)
+        else allocate(inputs[0], shapes[slot], dtype, slot not in program.planar)
         for slot in program.outputs
     ]
 
 
-def sweep(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+def sweep(program: Program, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     steps, shapes, size = _prepared(_native, program, tuple(t.shape for t in inputs))
-    outputs = sweep_outputs(program, inputs, shapes)
+    outputs = sweep_outputs(program, inputs, shapes, dtype)
     if not size:
         return [t.zero_() for t in outputs]
     values = _dense(dict(zip(program.inputs, inputs, strict=True)), shapes)
@@ -135,7 +138,7 @@ def sweep_gradients(program: Program, values: Mapping[Slot, Tensor], wanted: Seq
     features = {slot for step in program.steps for slot in step.features()}
     wide = getattr(program.steps[0].op, "method", None) == "wide"
     return [
-        allocate(t, t.shape, torch.float32, wide or not t.is_contiguous())
+        allocate(t, t.shape, t.dtype, wide or not t.is_contiguous())
         if slot in features
         else t.new_empty(t.shape)
         for slot, t in ((slot, values[slot]) for slot in wanted)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import ConvStack, SpatialPyramidPool
-from ..spec import check_rank
+from ..spec import autocast_dtype, check_rank
 
 
 class Network(nn.Module):
@@ -60,7 +60,13 @@ class Network(nn.Module):
         dtype = next(self.head.parameters()).dtype
         if dtype == torch.float64 or (dtype != torch.float32 and batch.dtype == torch.uint8):
             batch = batch.to(dtype)  # exact: both 16-bit types hold 0..255
-        logits = self.head(self.pool(self.features(batch)))
+        features = self.features(batch)
+        if batch.is_cpu and (lowered := autocast_dtype(batch)):
+            # The head is tiny, and a CPU without bfloat16 instructions would emulate them slowly.
+            with torch.autocast("cpu", enabled=False):
+                logits = self.head(self.pool(features.to(dtype))).to(lowered)
+        else:
+            logits = self.head(self.pool(features))
         return logits if x.dim() == 4 else logits[0]
 
 

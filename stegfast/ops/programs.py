@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, reference, spec
+from ..kernels import cpu
 from ..plan import Mode, Plan, Run, plan
 from ..spec.codec import record
 from ..spec.steps import Conv, Front, Norm, Program, Slot
@@ -21,20 +22,26 @@ class Call(NamedTuple):
     program: Program
     dtype: torch.dtype  # of the outputs
     backend: str  # "auto" follows the tensors, since a saved graph may change device
+    autocast: bool
+
+    @staticmethod
+    def of(program: Program, tensors: Sequence[Tensor], dtype: torch.dtype) -> "Call":
+        return Call(program, dtype, backends.choice.name, autocast=spec.autocast_dtype(tensors[0]) == dtype)
 
     def plan(self, tensors: Sequence[Tensor]) -> Plan:
         first, name = self.program.steps[0], backends.following(self.backend, tensors[0])
         image_gradient = isinstance(first.op, Front) and needs_grad(tensors[:1])
-        return plan(
-            self.program, Mode(name, needs_grad(tensors), image_gradient, forced=self.backend != "auto")
-        )
+        mode = Mode(name, needs_grad(tensors), image_gradient, forced=self.backend != "auto")
+        if self.autocast and name == "cpu":
+            mode = mode._replace(storage=self.dtype, shorts=cpu.has_pair_products)
+        return plan(self.program, mode)
 
 
 def run(program: Program, tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """`reference.run` on the kernels. The first tensor is a feature map or an image."""
     if backends.resolve(tensors[0], dtype) == "reference":
         return reference.run(program, tensors, dtype)
-    results = _program_op(Call(program, dtype, backends.choice.name), *tensors)
+    results = _program_op(Call.of(program, tensors, dtype), *tensors)
     outputs = len(program.outputs)
     if len(results) > outputs:
         _update_running_statistics(program, tensors, results[outputs:])

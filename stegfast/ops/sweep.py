@@ -12,28 +12,35 @@ from torch import Tensor
 
 from ..kernels import cpu
 from ..plan import Run
-from ..spec.steps import Front, Slot
+from ..spec.steps import Program, Slot
 from .registry import Derivative, Wanted, register
 
 
 def sweep(run: Run, values: Mapping[Slot, Tensor]) -> Sequence[Tensor]:
-    """The run's outputs, in float32."""
-    first = run.program.steps[0]
-    image = first.source if isinstance(first.op, Front) else None
-    inputs = [values[slot] for slot in run.program.inputs]
-    inputs = [
-        t if t.dtype == torch.float32 or slot == image else t.float()
-        for slot, t in zip(run.program.inputs, inputs, strict=True)
-    ]
-    return sweep_op(run, *inputs)
+    """The run's outputs. Parameters go in as float32, and so does everything for a wide convolution."""
+    as_given = _convertible(run.program)
+    inputs = [(slot, values[slot]) for slot in run.program.inputs]
+    return sweep_op(
+        run, *(t if t.dtype == torch.float32 or slot in as_given else t.float() for slot, t in inputs)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _convertible(program: Program) -> set[Slot]:
+    return {
+        slot
+        for step in program.steps
+        if getattr(step.op, "method", None) != "wide"
+        for slot in step.features()
+    }
 
 
 def _forward(run: Run, *inputs: Tensor) -> list[Tensor]:
-    return cpu.sweep(run.program, inputs)
+    return cpu.sweep(run.program, inputs, run.storage)
 
 
 def _fake_forward(run: Run, *inputs: Tensor) -> list[Tensor]:
-    return cpu.sweep_outputs(run.program, inputs, run.program.shapes([t.shape for t in inputs]))
+    return cpu.sweep_outputs(run.program, inputs, run.program.shapes([t.shape for t in inputs]), run.storage)
 
 
 def _kept(run: Run, outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -17,6 +17,7 @@ MAX_MULTIPLIER = 32
 FEW_INPUTS = 4
 # Dense convolutions in a row within a sweep. Each widens the margins that its pieces compute twice.
 CHAIN = 3
+SHORTS_FROM = 12
 
 
 def plan(program: Program, mode: Mode) -> Plan:
@@ -33,12 +34,14 @@ def plan(program: Program, mode: Mode) -> Plan:
             apart[step.result] = alone("front", step)
         elif isinstance(step.op, Conv):
             conv = step.op._replace(method=_method(step.op))
+            if conv.shorts is None:
+                conv = conv._replace(shorts=mode.shorts and _repays_shorts(conv))
             draft.steps[i] = step = step._replace(op=conv)
             if not mode.forced and (reason := _obstacle(conv)):
                 apart[step.result] = alone("torch", step, reason)
             elif conv.method == "wide":
                 apart[step.result] = alone("sweep", step)
-    runs = _Cutter(draft, apart, mode.differentiated, program.planar).runs()
+    runs = _Cutter(draft, apart, mode, program.planar).runs()
     return Plan.of([*draft.preparations, *(runs if mode.forced else map(_reconsider, runs))], draft.outputs)
 
 
@@ -80,6 +83,13 @@ def _method(conv: Conv) -> str:
     return "direct"
 
 
+def _repays_shorts(conv: Conv) -> bool:
+    """Rounding costs by the channel, and the products that it halves by the pair of channels."""
+    return conv.method == "winograd" and conv.inputs * conv.outputs >= SHORTS_FROM * (
+        conv.inputs + conv.outputs
+    )
+
+
 def _obstacle(conv: Conv) -> str | None:
     product = conv.inputs * conv.outputs
     if conv.method != "depthwise" and conv.groups > 1 and product > MAX_GROUPED_PRODUCT:
@@ -109,10 +119,8 @@ def _widens(step: Step) -> bool:
 class _Cutter:
     """Gives each step a level. Joined steps at an even level make a sweep; those at an odd one run apart."""
 
-    def __init__(
-        self, draft: Draft, apart: dict[Slot, Run], differentiated: bool, planar: tuple[Slot, ...]
-    ) -> None:
-        self.draft, self.apart, self.differentiated, self.planar = draft, apart, differentiated, planar
+    def __init__(self, draft: Draft, apart: dict[Slot, Run], mode: Mode, planar: tuple[Slot, ...]) -> None:
+        self.draft, self.apart, self.mode, self.planar = draft, apart, mode, planar
         self.readers = draft.readers()
         self.makers = {slot: step for step in draft.steps for slot in step.writes()}
         self.levels: dict[Slot, int] = {}  # by a step's result
@@ -189,7 +197,7 @@ class _Cutter:
             return False
         if isinstance(step.op, Activation):
             stored = before is None or (
-                _is_costly(before) and self.differentiated and not step.op.tells_derivative()
+                _is_costly(before) and self.mode.differentiated and not step.op.tells_derivative()
             )
             return measured and (stored or _is_cheap(self.makers[step.source]))
         return _is_cheap(step)
@@ -203,8 +211,8 @@ class _Cutter:
             for slot in step.writes()
             if slot in wanted
         }
-        if not self.differentiated:
-            return Run("sweep", excerpt(steps, outputs, self.planar))
+        if not self.mode.differentiated:
+            return Run("sweep", excerpt(steps, outputs, self.planar), storage=self.mode.storage)
         read = {slot for step in steps for slot in step.features()}
         kept = {
             self._stand_in(step, steps) for step in steps if _is_costly(step) or isinstance(step.op, Pool)
@@ -212,7 +220,12 @@ class _Cutter:
         kept = {slot for slot in kept | outputs if slot in read or slot not in self.draft.outputs}
         kept |= {step.result for step in steps if isinstance(step.op, Moments)}
         program = excerpt(steps, outputs | kept, self.planar)
-        return Run("sweep", program, tuple(slot for slot in program.outputs if slot in kept))
+        return Run(
+            "sweep",
+            program,
+            tuple(slot for slot in program.outputs if slot in kept),
+            storage=self.mode.storage,
+        )
 
     def _stand_in(self, step: Step, steps: list[Step]) -> Slot:
         """What to keep of a step's result: the activation after it serves as well, and is needed more often.

@@ -115,7 +115,14 @@ class Draft:
             if bank.minmax or bank.reflect or depth != front.planes:
                 continue
             ops: list[Op] = [
-                Conv(front.weight, front.bias, depth, bank.channels, Stencil(rows, columns, 1, bank.margins))
+                Conv(
+                    front.weight,
+                    front.bias,
+                    depth,
+                    bank.channels,
+                    Stencil(rows, columns, 1, bank.margins),
+                    shorts=False,
+                )
             ]
             if bank.activation == spec.TLU:
                 ops.append(Activation("clamp", low=-bank.threshold, high=bank.threshold))

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import torch
+
 from ..spec.codec import record
 from ..spec.steps import Program, Slot, Step
 
@@ -12,6 +14,8 @@ class Mode(NamedTuple):
     differentiated: bool = False  # a backward pass may follow
     image_gradient: bool = False  # and has to reach the image behind a front end
     forced: bool = False  # use a kernel wherever there is one, even a slower one than torch's
+    storage: torch.dtype = torch.float32  # of the feature maps between CPU sweeps
+    shorts: bool = False  # 16-bit products are allowed, and the machine gains by them
 
 
 @record
@@ -22,6 +26,7 @@ class Run(NamedTuple):
     program: Program
     kept: tuple[Slot, ...] = ()  # the outputs that its backward pass reads
     reason: str | None = None  # why torch runs it
+    storage: torch.dtype = torch.float32  # of a sweep's feature maps
 
 
 class Plan(NamedTuple):

@@ -71,6 +71,7 @@ class Conv(NamedTuple):
     stencil: Stencil
     groups: int = 1
     method: str | None = None  # the planner's choice of kernel
+    shorts: bool | None = None  # whether it multiplies 16-bit integers; by default the planner chooses
     kind: str = "conv"
 
 
