@@ -147,6 +147,12 @@ def pool_of_its_own_size(net, x):
     return F.avg_pool2d(x, x.size()[2:]).view(x.size(0), -1)
 
 
+def computed_weights(net, x):
+    weight = (net.conv.weight * 2 + net.conv.weight.abs()).tanh()
+    x = net.norm(F.conv2d(net.front(x), weight, padding=1))
+    return F.conv2d(x, x), F.conv2d(net.conv.weight, net.conv.weight)
+
+
 def dropouts(net, x):
     x = net.block(F.dropout2d(net.front(x), 0.4, net.training))
     return F.dropout2d(F.dropout(x, 0.2, net.training), 0.4, net.training)
@@ -162,6 +168,7 @@ STYLES = [
         planes,
         pool_of_its_own_size,
         dropouts,
+        computed_weights,
     ),
 ]
 

@@ -70,7 +70,12 @@ def captured(compiler: Backend) -> Callable[..., Any]:
     name = f"accelerated_{next(_numbers)}"
     call = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
     compiled = torch.compile(call, backend=compiler)
-    return torch._dynamo.config.patch(SETTINGS | {"optimize_ddp": False})(compiled)
+
+    def with_settings(*arguments: Any, **keywords: Any) -> Any:
+        with torch._dynamo.config.patch(SETTINGS | {"optimize_ddp": False}):
+            return compiled(*arguments, **keywords)
+
+    return with_settings
 
 
 def original_forward(model: nn.Module) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """A stretch of a captured graph that runs as one program."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -21,9 +21,9 @@ class Region:
     def __init__(
         self, matches: Mapping[Node, Match], outputs: Mapping[Node, torch.memory_format | None]
     ) -> None:
-        slots: dict[Hashable, Slot] = {}
+        slots: dict[Any, Slot] = {}  # by a feature map's node, or by a node and the role of another tensor
 
-        def slot(key: Hashable) -> Slot:
+        def slot(key: Any) -> Slot:
             return slots.setdefault(key, len(slots))
 
         steps: list[Step] = []
@@ -36,18 +36,22 @@ class Region:
             source = slot(found.source)
             for name, field in op._asdict().items():
                 if example(field) is not None:
-                    op = op._replace(**{name: slot(field)})
+                    op = op._replace(**{name: slot(field if name == "other" else (field, "parameter"))})
                 elif isinstance(field, Node):
                     self.settings.append((len(steps), name, field))
             if found.dropout:
                 op = Scale(mask=slot((node, "mask")))
                 self.dropouts.append((source, found.dropout))
             steps.append(Step(op, source, slot(node)))
-        tensors = [key for key in slots if isinstance(key, Node) and key not in matches]
-        self.inputs = [*(node for *_, node in self.settings), *tensors]
-        self.features = {node for node in tensors if any(slots[node] in step.features() for step in steps)}
+        features = [key for key in slots if isinstance(key, Node) and key not in matches]
+        parameters, masks = (
+            [key for key in slots if isinstance(key, tuple) and key[1] == role]
+            for role in ("parameter", "mask")
+        )
+        self.features = set(features)
+        self.inputs = [*(node for *_, node in self.settings), *features, *(node for node, _ in parameters)]
         self.program = Program(
-            inputs=tuple(slots[key] for key in (*tensors, *(key for key in slots if isinstance(key, tuple)))),
+            inputs=tuple(slots[key] for key in (*features, *parameters, *masks)),
             steps=tuple(steps),
             outputs=tuple(slots[node] for node in outputs),
             planar=tuple(

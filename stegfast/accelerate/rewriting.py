@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from ..spec.steps import Norm
+from ..spec.steps import Conv, Norm
 from .matching import Match, Unmatched, example, layout, match, plain_name
 from .regions import Region
 
@@ -118,7 +118,7 @@ class _Rewriter:
         for node in self.graph.nodes:
             current = stretches[-1]
             if node in self.matches:
-                if self._reads_moved_statistics(node, current):
+                if self._reads_moved_statistics(node, current) or self._reads_a_weight_from(node, current):
                     stretches.append(current := [])
                 current.append(node)
                 if self._is_exposed(node):
@@ -126,6 +126,11 @@ class _Rewriter:
             elif not self._may_go_first(node, current):
                 stretches.append([])
         return [nodes for nodes in stretches if nodes]
+
+    def _reads_a_weight_from(self, node: Node, stretch: list[Node]) -> bool:
+        """A weight may be computed by what looks like steps, but a region needs it before it starts."""
+        op = self.matches[node].op
+        return isinstance(op, Conv) and op.weight in stretch
 
     def _reads_moved_statistics(self, node: Node, stretch: list[Node]) -> bool:
         """A region moves running statistics at its end, so nothing in it may depend on them."""
