@@ -12,6 +12,7 @@ from .measure import seconds, table
 CANDIDATES = {
     "fixed": [Tile(64, 2), Tile(128, 4), Tile(256, 8), Tile(256, 4)],
     "dense": [Tile(32, 4), Tile(32, 2), Tile(64, 4), Tile(64, 8), Tile(128, 8)],
+    "dense backward": [Tile(32, 4), Tile(32, 8), Tile(64, 4), Tile(64, 8)],
     "gather": [Tile(128, 4), Tile(256, 4), Tile(512, 8)],
     "normalization": [Tile(1024, 4), Tile(2048, 4), Tile(2048, 8), Tile(4096, 8)],
 }
@@ -21,7 +22,7 @@ def cases(device):
     shape, batch = ((1, 8, 8), (2, 32, 32)) if device == "cpu" else ((64, 256, 256), (32, 256, 256))
     for backward in (False, True):
         yield "fixed", layer_case("104 channels", shape, backward, device)
-        yield "dense", layer_case("30 trainable", shape, backward, device)
+        yield "dense backward" if backward else "dense", layer_case("30 trainable", shape, backward, device)
         yield "normalization", network_case("wang", batch, backward, device, torch.bfloat16, False)
     yield "gather", layer_case("30 channels, tanh", shape, True, device)
 

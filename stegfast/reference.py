@@ -165,6 +165,8 @@ def apply(step: Step, values: Mapping[Slot, Tensor], dtype: torch.dtype) -> Tens
             if op.extra
             else filters.fold(x, op.first)
         )
+    if isinstance(op, steps.Widen):
+        return F.pad(x, (0, 0, 0, 0, 0, op.inputs, 0, op.outputs)[-2 * x.dim() :])
     assert isinstance(op, steps.Merge)
     return _merge(x, values[op.mixing], optional(op.offset), op.groups)
 

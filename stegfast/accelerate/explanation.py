@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from .. import backends
 from ..ops.programs import Call
 from ..ops.registry import decode
-from ..spec.steps import Conv, Fold, Front, Merge, Moments, Pool, Step
+from ..spec.steps import Conv, Fold, Front, Merge, Moments, Pool, Step, Widen
 from .capture import captured, original_forward, unwrapped
 from .matching import example, name_of, plain_name
 from .rewriting import rewrite
@@ -129,7 +129,7 @@ class _Watcher:
             return
         for run in call.plan(tensors).runs:
             first = run.program.steps[0]
-            if isinstance(first.op, Fold | Merge):
+            if isinstance(first.op, Fold | Merge | Widen):
                 names[first.result] = names.get(first.source)
             else:
                 yield Part(run.kernel, tuple(map(label, run.program.steps)), run.reason)

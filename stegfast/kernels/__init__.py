@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..spec.epilogue import Epilogue
+
 
 class Parameters(NamedTuple):
     """What an epilogue reads beside its feature map. Each is a tensor, its slot or its gradient, or None."""
@@ -16,6 +18,12 @@ class Parameters(NamedTuple):
     norm_weight: Any = None
     norm_bias: Any = None
     keep: Any = None  # (N, C, 1, 1): dropout's multiplier
+    skip: Any = None  # another feature map, to add
+
+    def result(self, z: Tensor, epilogue: Epilogue) -> tuple[Sequence[int], torch.dtype]:
+        """The shape and type of the epilogue's result."""
+        shape = z.shape[0], epilogue.width, *epilogue.pool.stencil.slide(z.shape[2], z.shape[3])
+        return shape, z.dtype if self.skip is None or self.skip.dtype == z.dtype else torch.float32
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = True) -> Tensor:

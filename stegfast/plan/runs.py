@@ -27,6 +27,7 @@ class Run(NamedTuple):
     kept: tuple[Slot, ...] = ()  # the outputs that its backward pass reads
     reason: str | None = None  # why torch runs it
     storage: torch.dtype = torch.float32  # of a sweep's feature maps
+    channels: tuple[int, int] | None = None  # of an epilogue's result, without and with padding, if known
 
 
 class Plan(NamedTuple):

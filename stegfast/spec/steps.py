@@ -140,7 +140,7 @@ class Scale(NamedTuple):
     kind: str = "scale"
 
 
-# Only the planner makes the next three.
+# Only the planner makes the next four.
 
 
 @record
@@ -170,7 +170,16 @@ class Merge(NamedTuple):
     kind: str = "merge"
 
 
-Op = Front | Conv | Pool | Norm | Activation | Add | Scale | Moments | Fold | Merge
+@record
+class Widen(NamedTuple):
+    """Of a weight or bias: more outputs and inputs, of zeros."""
+
+    outputs: int
+    inputs: int
+    kind: str = "widen"
+
+
+Op = Front | Conv | Pool | Norm | Activation | Add | Scale | Moments | Fold | Merge | Widen
 
 # The fields of each kind of op that name a tensor which it reads.
 _OPERANDS = {

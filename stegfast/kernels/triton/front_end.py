@@ -6,13 +6,12 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
 from ... import filters
 from ...spec import Bank
 from .. import allocate
 from . import dense, fixed
-from .launch import MAX_PARTS, TILES, kernel, launch
+from .launch import MAX_PARTS, TILES, cdiv, kernel, launch
 from .pixels import Layout
 
 _matrices = cache(fixed.Matrices)
@@ -85,11 +84,12 @@ def residuals_backward(
         launch(fixed.backward, grid, TILES["fixed"], x, grad, tap_grads, *sizes, _matrices(bank))
     else:
         weights, constants = _dense_arguments(bank, weight, bias)
-        blocks, tile = _blocks(layout, grad, "dense"), dense.TILE.value
+        blocks, tile = _blocks(layout, grad, "dense backward"), dense.TILE.value
 
         def run(grid: tuple[int, ...], out: Tensor, for_weights: bool) -> None:
             arguments = x, weights, grad, out, blocks, *sizes
-            launch(dense.backward, grid, TILES["dense"], *arguments, **constants, FOR_WEIGHTS=for_weights)
+            options = constants | {"FOR_WEIGHTS": for_weights}
+            launch(dense.backward, grid, TILES["dense backward"], *arguments, **options)
 
         if for_x:
             run((blocks, cdiv(taps, tile)), tap_grads, False)

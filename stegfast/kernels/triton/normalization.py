@@ -1,114 +1,109 @@
-"""Bias, BatchNorm, activation, pooling and dropout on a convolution's channels-last output z.
+"""A `spec.Epilogue` on a convolution's channels-last output z.
 
-A program takes a (pixels, channels) tile of one image. With u what BatchNorm sees and g the
-gradient of what it gives, the backward pass sums g and g (u - mean) in one sweep, and writes the
+A program takes a (pixels, channels) tile of one image. With u the normalised values and g the
+gradient of BatchNorm's result, the backward pass sums g and g u in one sweep, and writes the
 gradient of z in a second. Without batch statistics one sweep does both.
 """
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
-from ...spec import Pointwise
+from ...spec.epilogue import Epilogue
 from .. import Parameters, allocate
-from .launch import MAX_PARTS, TILES, Tile, kernel, launch
-from .pixels import clamp
+from .activations import chain, chain_backward
+from .launch import MAX_PARTS, TILES, Tile, cdiv, kernel, launch
+from .pooling import covering, share, tap
+from .settings import split
 
 
-class Settings(NamedTuple):
-    """The compile-time facts of a call: those of its `spec.Pointwise`, and its channels."""
-
-    slope: float
-    threshold: float
-    activation_first: bool
-    pool: bool
-    eps: float
-    channels: int
-    span: int  # the channels of a tile
+@lru_cache(maxsize=512)
+def _tiled(epilogue: Epilogue, z_width: int, skip_width: int, tile: Tile) -> tuple[list[Any], Tile, int]:
+    widest = max(z_width, skip_width, epilogue.width)
+    span = min(triton.next_power_of_2(widest), 128)
+    settings, numbers = split(epilogue, z_width, skip_width, span)
+    return [*numbers, settings], tile._replace(size=tile.size // span), cdiv(widest, span)
 
 
-def _plan(z: Tensor, settings: Pointwise, pixels: int) -> tuple[Settings, Tile, int, int]:
-    """Also the number of tiles along the pixels, given those of one image, and along the channels."""
-    channels, tile = z.shape[1], TILES["normalization"]
-    span = min(triton.next_power_of_2(channels), 128)
-    tile = tile._replace(size=tile.size // span)
-    settings = settings._replace(slope=float(settings.slope), threshold=float(settings.threshold))
-    plan = Settings(**settings._asdict(), channels=channels, span=span)
-    return plan, tile, len(z) * cdiv(pixels, tile.size), cdiv(channels, span)
+def _plan(epilogue: Epilogue, z: Tensor, skip: Tensor | None) -> tuple[list[Any], Tile, int]:
+    """Every kernel's last arguments, the tile in pixels, and the number of tiles along the channels."""
+    return _tiled(epilogue, z.shape[1], 0 if skip is None else skip.shape[1], TILES["normalization"])
 
 
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
+def _blocks(features: Tensor, tile: Tile) -> int:
+    images, _, height, width = features.shape
+    return images * cdiv(height * width, tile.size)
 
 
-def _dense(parameters: Parameters) -> list[Tensor | None]:
-    return [None if t is None else t.contiguous() for t in parameters]
+def _dense(*tensors: Tensor | None) -> list[Any]:
+    """Feature maps and masks go channels last."""
+    layouts = {1: torch.contiguous_format, 4: torch.channels_last}
+    return [None if t is None else t.contiguous(memory_format=layouts[t.dim()]) for t in tensors]
 
 
-def moments(z: Tensor, bias: Tensor | None, settings: Pointwise) -> tuple[Tensor, Tensor]:
-    pixels = z.shape[2] * z.shape[3]
-    plan, tile, blocks, spans = _plan(z, settings, pixels)
-    z, bias = _channels_last(z), None if bias is None else bias.contiguous()
-    parts = z.new_empty((min(blocks, MAX_PARTS), 2, plan.channels), dtype=torch.float32)
-    mean, variance = (parts.new_zeros(plan.channels) for _ in range(2))
+def moments(z: Tensor, bias: Tensor | None, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
+    """The mean and biased variance of what BatchNorm sees."""
+    plan, tile, spans = _plan(Epilogue(epilogue.before, channels=epilogue.channels), z, None)
+    blocks, pixels, inputs = _blocks(z, tile), z.shape[2] * z.shape[3], _dense(z, bias)
+    parts = z.new_empty((2, min(blocks, MAX_PARTS), epilogue.channels), dtype=torch.float32)
+    mean, variance = ((parts.new_empty if blocks else parts.new_zeros)(epilogue.channels) for _ in range(2))
     if blocks:
-        launch(_sum_moments, (len(parts), spans), tile, z, bias, parts, blocks, pixels, plan)
-        launch(
-            _finish_moments, (1, spans), tile, z, bias, parts.sum(0), mean, variance, len(z) * pixels, plan
-        )
+        launch(_sum_moments, (parts.shape[1], spans), tile, *inputs, parts, blocks, pixels, *plan)
+        sizes = parts.shape[1], z.shape[0] * pixels
+        launch(_finish_moments, (1, spans), tile, *inputs, parts, mean, variance, *sizes, *plan)
     return mean, variance
 
 
-def pointwise(z: Tensor, parameters: Parameters, settings: Pointwise) -> Tensor:
-    out = allocate(z, (*z.shape[:2], z.shape[2] >> settings.pool, z.shape[3] >> settings.pool), z.dtype)
-    plan, tile, blocks, spans = _plan(z, settings, out.shape[2] * out.shape[3])
-    launch(_forward, (blocks, spans), tile, _channels_last(z), out, *_dense(parameters), *z.shape[2:], plan)
+def pointwise(z: Tensor, parameters: Parameters, epilogue: Epilogue) -> Tensor:
+    out = allocate(z, *parameters.result(z, epilogue))
+    plan, tile, spans = _plan(epilogue, z, parameters.skip)
+    sizes = *z.shape[2:], *out.shape[2:]
+    launch(_forward, (_blocks(out, tile), spans), tile, *_dense(z, *parameters), out, *sizes, *plan)
     return out
 
 
 def pointwise_backward(
-    grad: Tensor, z: Tensor, parameters: Parameters, settings: Pointwise, batch_statistics: bool
+    grad: Tensor, z: Tensor, parameters: Parameters, epilogue: Epilogue
 ) -> tuple[Tensor, Parameters]:
-    """The gradients of z and of the parameters."""
-    pixels = z.shape[2] * z.shape[3]
-    plan, tile, blocks, spans = _plan(z, settings, pixels)
-    z_grad = allocate(z, z.shape, z.dtype)
-    inputs = _channels_last(z), _channels_last(grad), *_dense(parameters)
+    """The gradients of z, of the skip, of the bias, and of BatchNorm's weight and bias."""
+    plan, tile, spans = _plan(epilogue, z, parameters.skip)
+    blocks, inputs = _blocks(z, tile), _dense(z, *parameters, grad)
+    parts = z.new_empty((3, min(blocks, MAX_PARTS), epilogue.channels), dtype=torch.float32)
+    sizes = blocks, z.shape[0] * z.shape[2] * z.shape[3], *z.shape[2:], *grad.shape[2:]
+    z_grad, skip_grad = (None if t is None else allocate(t, t.shape, t.dtype) for t in (z, parameters.skip))
 
-    def sweep(sums: Tensor | None, out: Tensor | None) -> Tensor:
-        parts = z.new_empty((min(blocks, MAX_PARTS), 3, plan.channels), dtype=torch.float32)
-        sizes = blocks, len(z) * pixels, *z.shape[2:]
-        launch(_backward, (len(parts), spans), tile, *inputs, sums, out, parts, *sizes, plan)
-        return parts.sum(0)
+    def sweep(*sums_and_outputs: Tensor | None) -> None:
+        launch(_backward, (parts.shape[1], spans), tile, *inputs, *sums_and_outputs, parts, *sizes, *plan)
 
-    total, centred, bias = sweep(sweep(None, None) if batch_statistics else None, z_grad)
-    if parameters.variance is None:
-        return z_grad, Parameters(bias.clone())
-    inverse = (parameters.variance.float() + plan.eps).rsqrt()
-    slope = -inverse if parameters.norm_weight is None else -inverse * parameters.norm_weight
-    weight = centred * inverse
-    return z_grad, Parameters(
-        bias.clone(), total * slope, weight * slope * inverse / 2, weight, total.clone()
-    )
+    sweep(None, None, None if epilogue.batch else z_grad, skip_grad)
+    plain, weighted = (None, None) if parameters.variance is None else (parts[0].sum(0), parts[1].sum(0))
+    if epilogue.batch:
+        sweep(plain, weighted, z_grad, None)
+    bias = None if parameters.bias is None else parts[2].sum(0)
+    assert z_grad is not None
+    return z_grad, Parameters(bias, norm_weight=weighted, norm_bias=plain, skip=skip_grad)
 
 
 @triton.jit
-def _span(S: tl.constexpr):
-    channel = (tl.program_id(1) * S.span + tl.arange(0, S.span))[None, :]
-    return channel, channel < S.channels
+def _channel(S: tl.constexpr):
+    return (tl.program_id(1) * S.span + tl.arange(0, S.span))[None, :]
+
+
+@triton.jit
+def _zeros(S: tl.constexpr, BLOCK: tl.constexpr):
+    return tl.full((BLOCK, S.span), 0.0, tl.float32)
 
 
 @triton.jit
 def _per_channel(values, absent, S: tl.constexpr):
-    channel, real = _span(S)
     if values is None:
         return tl.full((1, S.span), absent, tl.float32)
     else:
-        return tl.load(values + channel, real, 1.0).to(tl.float32)
+        return tl.load(values + _channel(S), _channel(S) < S.channels, 1.0).to(tl.float32)
 
 
 @triton.jit
@@ -118,165 +113,229 @@ def _locate(block, pixels, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _load(features, pixel, inside, S: tl.constexpr):
+def _load(features, WIDTH: tl.constexpr, pixel, inside, S: tl.constexpr):
     """`pixel` counts through the whole batch."""
-    channel, real = _span(S)
-    return tl.load(features + pixel * S.channels + channel, inside & real, 0.0).to(tl.float32)
+    channel = _channel(S)
+    return tl.load(features + pixel * WIDTH + channel, inside & (channel < WIDTH), 0.0).to(tl.float32)
 
 
 @triton.jit
-def _store(features, values, pixel, inside, S: tl.constexpr):
-    channel, real = _span(S)
-    tl.store(features + pixel * S.channels + channel, values.to(features.dtype.element_ty), inside & real)
+def _store(features, WIDTH: tl.constexpr, values, pixel, inside, S: tl.constexpr):
+    channel = _channel(S)
+    if S.channels < WIDTH:
+        values = tl.where(channel < S.channels, values, 0.0)
+    tl.store(
+        features + pixel * WIDTH + channel, values.to(features.dtype.element_ty), inside & (channel < WIDTH)
+    )
 
 
 @triton.jit
-def _store_sum(parts, values, row, S: tl.constexpr):
-    channel, real = _span(S)
-    tl.store(parts + row * S.channels + channel, tl.sum(values, 0)[None, :], real)
-
-
-@triton.jit
-def _rectify(x, S: tl.constexpr):
-    return clamp(tl.where(x > 0, x, x * S.slope), S.threshold)
-
-
-@triton.jit
-def _rectify_backward(grad, x, S: tl.constexpr):
-    slope = tl.where(x > 0, 1.0, S.slope)
-    return tl.where(tl.abs(x * slope) <= S.threshold, grad * slope, 0.0)
-
-
-@triton.jit
-def _seen(z, S: tl.constexpr):
-    return _rectify(z, S) if S.activation_first else z
+def _store_sum(parts, which, values, S: tl.constexpr):
+    """To parts[which, program]."""
+    parts += (which * tl.num_programs(0) + tl.program_id(0)) * S.channels
+    tl.store(parts + _channel(S), tl.sum(values, 0)[None, :], _channel(S) < S.channels)
 
 
 @triton.jit
 def _normalization(mean, variance, weight, shift, S: tl.constexpr):
-    """The mean, 1 / variance, and the scale and shift of u - mean."""
-    precision = 1.0 / _per_channel(variance, 1.0, S)
+    """The mean, 1 / deviation, and the scale and shift of what is centred."""
+    inverse = _per_channel(variance, 1.0, S)
     if variance is not None:
-        precision = 1.0 / (_per_channel(variance, 1.0, S) + S.eps)
-    scale = _per_channel(weight, 1.0, S) * tl.sqrt(precision)
-    return _per_channel(mean, 0.0, S), precision, scale, _per_channel(shift, 0.0, S)
+        inverse = 1.0 / tl.sqrt(inverse + S.eps)
+    scale = _per_channel(weight, 1.0, S) * inverse
+    return _per_channel(mean, 0.0, S), inverse, scale, _per_channel(shift, 0.0, S)
 
 
 @triton.jit
-def _gain(keep, index, S: tl.constexpr):
-    gain = tl.full((1, S.span), 0.25 if S.pool else 1.0, tl.float32)
+def _joined(normalized, skip, pixel, inside, numbers, S: tl.constexpr):
+    """What `after` sees."""
+    joined = chain(normalized, numbers, S, "between")
+    if skip is not None:
+        joined += _load(skip, S.skip_width, pixel, inside, S)
+    return joined
+
+
+@triton.jit
+def _masked(values, keep, index, S: tl.constexpr):
     if keep is not None:
-        gain *= _per_channel(keep + index * S.channels, 1.0, S)
-    return gain
+        values *= _per_channel(keep + index * S.channels, 1.0, S)
+    return values
+
+
+@triton.jit
+def _pivot(z, bias, numbers, S: tl.constexpr):
+    """Measuring from the first pixel keeps the variance accurate when the mean is large."""
+    return chain(_per_channel(z, 0.0, S) + _per_channel(bias, 0.0, S), numbers, S, "before")
 
 
 @kernel
-def _sum_moments(z, bias, parts, blocks: tl.int32, pixels: tl.int32, S: tl.constexpr, BLOCK: tl.constexpr):
-    """Measuring from the first pixel keeps the variance accurate when the mean is large."""
-    offset = _per_channel(bias, 0.0, S)
-    pivot = _seen(_per_channel(z, 0.0, S) + offset, S)
-    sums, squares = tl.full((BLOCK, S.span), 0.0, tl.float32), tl.full((BLOCK, S.span), 0.0, tl.float32)
+def _sum_moments(
+    z,
+    bias,
+    parts,
+    blocks: tl.int32,
+    pixels: tl.int32,
+    n0: tl.int64,
+    n1: tl.int64,
+    n2: tl.int64,
+    S: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    numbers = n0, n1, n2
+    offset, pivot = _per_channel(bias, 0.0, S), _pivot(z, bias, numbers, S)
+    sums, squares = _zeros(S, BLOCK), _zeros(S, BLOCK)
     block = tl.program_id(0)
     while block < blocks:
         index, pixel = _locate(block, pixels, BLOCK)
-        u = _seen(_load(z, index * pixels + pixel, pixel < pixels, S) + offset, S)
-        u = tl.where(pixel < pixels, u - pivot, 0.0)
-        sums += u
-        squares += u * u
+        seen = chain(
+            _load(z, S.z_width, index * pixels + pixel, pixel < pixels, S) + offset, numbers, S, "before"
+        )
+        seen = tl.where(pixel < pixels, seen - pivot, 0.0)
+        sums += seen
+        squares += seen * seen
         block += tl.num_programs(0)
-    _store_sum(parts, sums, 2 * tl.program_id(0), S)
-    _store_sum(parts, squares, 2 * tl.program_id(0) + 1, S)
+    _store_sum(parts, 0, sums, S)
+    _store_sum(parts, 1, squares, S)
 
 
 @kernel
-def _finish_moments(z, bias, sums, mean, variance, count: tl.int64, S: tl.constexpr, BLOCK: tl.constexpr):
-    channel, real = _span(S)
-    first, second = _per_channel(sums, 0.0, S) / count, _per_channel(sums + S.channels, 0.0, S) / count
-    tl.store(mean + channel, first + _seen(_per_channel(z, 0.0, S) + _per_channel(bias, 0.0, S), S), real)
-    tl.store(variance + channel, tl.maximum(second - first * first, 0.0, tl.PropagateNan.ALL), real)
+def _finish_moments(
+    z,
+    bias,
+    parts,
+    mean,
+    variance,
+    programs: tl.int32,
+    count: tl.int64,
+    n0: tl.int64,
+    n1: tl.int64,
+    n2: tl.int64,
+    S: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    numbers = n0, n1, n2
+    sums, squares = _zeros(S, BLOCK), _zeros(S, BLOCK)
+    first = tl.program_id(0)
+    while first < programs:
+        row = first + tl.arange(0, BLOCK)[:, None]
+        sums += _load(parts, S.channels, row, row < programs, S)
+        squares += _load(parts, S.channels, programs + row, row < programs, S)
+        first += BLOCK
+    centre, square = tl.sum(sums, 0)[None, :] / count, tl.sum(squares, 0)[None, :] / count
+    channel = _channel(S)
+    tl.store(mean + channel, centre + _pivot(z, bias, numbers, S), channel < S.channels)
+    spread = tl.maximum(square - centre * centre, 0.0, tl.PropagateNan.ALL)
+    tl.store(variance + channel, spread, channel < S.channels)
 
 
 @kernel
 def _forward(
     z,
-    out,
     bias,
     mean,
     variance,
     norm_weight,
     norm_bias,
     keep,
+    skip,
+    out,
     height: tl.int32,
     width: tl.int32,
+    out_height: tl.int32,
+    out_width: tl.int32,
+    n0: tl.int64,
+    n1: tl.int64,
+    n2: tl.int64,
     S: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    step: tl.constexpr = 2 if S.pool else 1
-    pixels = (height // step) * (width // step)
+    """Where windows overlap, each computes its values again, from the cache."""
+    numbers = n0, n1, n2
+    pixels, sizes = out_height * out_width, (height, width, out_height, out_width)
     index, pixel = _locate(tl.program_id(0), pixels, BLOCK)
-    corner = pixel // (width // 2) * 2 * width + pixel % (width // 2) * 2 if S.pool else pixel
     offset = _per_channel(bias, 0.0, S)
     centre, _, scale, shift = _normalization(mean, variance, norm_weight, norm_bias, S)
-    total = tl.full((BLOCK, S.span), 0.0, tl.float32)
-    for i in tl.static_range(step * step):
-        value = _load(z, index * height * width + (corner + i // 2 * width + i % 2), pixel < pixels, S)
-        value = (_seen(value + offset, S) - centre) * scale + shift
-        total += value if S.activation_first else _rectify(value, S)
-    _store(out, total * _gain(keep, index, S), index * pixels + pixel, pixel < pixels, S)
+    total = _zeros(S, BLOCK)
+    for i in tl.range(S.rows * S.columns, num_stages=1):
+        at, inside = tap(pixel, i, sizes, S)
+        at += index * height * width
+        centred = chain(_load(z, S.z_width, at, inside, S) + offset, numbers, S, "before") - centre
+        total += tl.where(
+            inside,
+            chain(_joined(centred * scale + shift, skip, at, inside, numbers, S), numbers, S, "after"),
+            0.0,
+        )
+    total = _masked(total * share(pixel // out_width, pixel % out_width, sizes, S), keep, index, S)
+    _store(out, S.out_width, total, index * pixels + pixel, pixel < pixels, S)
 
 
 @kernel
 def _backward(
     z,
-    grad,
     bias,
     mean,
     variance,
     norm_weight,
     norm_bias,
     keep,
-    sums,
+    skip,
+    grad,
+    plain_sum,
+    weighted_sum,
     z_grad,
+    skip_grad,
     parts,
     blocks: tl.int32,
     count: tl.int64,
     height: tl.int32,
     width: tl.int32,
+    out_height: tl.int32,
+    out_width: tl.int32,
+    n0: tl.int64,
+    n1: tl.int64,
+    n2: tl.int64,
     S: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """parts[program]: the sums of g, g (u - mean) and z's gradient. `sums` is a first sweep's total."""
-    offset = _per_channel(bias, 0.0, S)
-    centre, precision, scale, shift = _normalization(mean, variance, norm_weight, norm_bias, S)
-    plain = tl.full((BLOCK, S.span), 0.0, tl.float32)
-    centred, biases = plain, plain
+    """parts[:, program]: the sums of g, g u and z's gradient. A second sweep gets the first two's totals."""
+    numbers = n0, n1, n2
+    offset, sizes = _per_channel(bias, 0.0, S), (height, width, out_height, out_width)
+    centre, inverse, scale, shift = _normalization(mean, variance, norm_weight, norm_bias, S)
+    plain_mean, weighted_mean = (
+        _per_channel(plain_sum, 0.0, S) / count,
+        _per_channel(weighted_sum, 0.0, S) / count,
+    )
+    plain, weighted, biases = _zeros(S, BLOCK), _zeros(S, BLOCK), _zeros(S, BLOCK)
     block = tl.program_id(0)
     while block < blocks:
         index, pixel = _locate(block, height * width, BLOCK)
         at, inside = index * height * width + pixel, pixel < height * width
-        if S.pool:  # which drops an odd last row and column
-            y, x = pixel // width // 2, pixel % width // 2
-            g = _load(
-                grad, (index * (height // 2) + y) * (width // 2) + x, (y < height // 2) & (x < width // 2), S
-            )
+        g = _zeros(S, BLOCK)
+        for i in tl.range(S.down * S.across, num_stages=1):
+            source, exists, part = covering(pixel, i, sizes, S)
+            g += _load(grad, S.out_width, index * out_height * out_width + source, exists, S) * part
+
+        value = _load(z, S.z_width, at, inside, S) + offset
+        centred = chain(value, numbers, S, "before") - centre
+        normalized = centred * scale + shift
+        g = chain_backward(
+            _masked(g, keep, index, S), _joined(normalized, skip, at, inside, numbers, S), numbers, S, "after"
+        )
+        if skip_grad is not None:
+            _store(skip_grad, S.skip_width, g, at, inside, S)
+        g = chain_backward(g, normalized, numbers, S, "between")
+        if plain_sum is None:
+            plain += g
+            weighted += g * centred
         else:
-            g = _load(grad, at, inside, S)
-        g *= _gain(keep, index, S)
-        value = _load(z, at, inside, S) + offset
-        u = _seen(value, S) - centre
-        if not S.activation_first:
-            g = _rectify_backward(g, u * scale + shift, S)
-        plain += g
-        centred += g * u
-        if sums is not None:
-            g -= (
-                _per_channel(sums, 0.0, S) + u * precision * _per_channel(sums + S.channels, 0.0, S)
-            ) / count
+            g -= plain_mean + centred * (inverse * weighted_mean)
         if z_grad is not None:
-            g = _rectify_backward(g * scale, value, S) if S.activation_first else g * scale
+            g = chain_backward(g * scale, value, numbers, S, "before")
             biases += tl.where(inside, g, 0.0)
-            _store(z_grad, g, at, inside, S)
+            _store(z_grad, S.z_width, g, at, inside, S)
         block += tl.num_programs(0)
-    _store_sum(parts, plain, 3 * tl.program_id(0), S)
-    _store_sum(parts, centred, 3 * tl.program_id(0) + 1, S)
-    _store_sum(parts, biases, 3 * tl.program_id(0) + 2, S)
+    if variance is not None and plain_sum is None:
+        _store_sum(parts, 0, plain, S)
+        _store_sum(parts, 1, weighted * inverse, S)
+    if bias is not None and z_grad is not None:
+        _store_sum(parts, 2, biases, S)

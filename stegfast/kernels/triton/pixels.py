@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ... import spec
+from .activations import clamp, tanh_slope
 
 TLU, TANH = tl.constexpr(spec.TLU), tl.constexpr(spec.TANH)
 
@@ -55,7 +56,7 @@ def source(i, size, REFLECT: tl.constexpr):
 @triton.jit
 def activate(response, BANK: tl.constexpr):
     if BANK.activation == TLU:
-        response = clamp(response, BANK.threshold)
+        response = clamp(response, -BANK.threshold, BANK.threshold)
     if BANK.activation == TANH:
         response = BANK.threshold * _tanh(response)
     return response
@@ -67,19 +68,14 @@ def activate_backward(grad, undivided, DIVISOR: tl.constexpr, BANK: tl.constexpr
     if BANK.activation == TLU:
         grad = tl.where(tl.abs(undivided) <= BANK.threshold * DIVISOR, grad, 0.0)
     if BANK.activation == TANH:
-        decay = tl.exp(tl.abs(undivided) * (-2.0 / DIVISOR))  # 1 - tanh² would cancel where it saturates
-        grad *= 4.0 * BANK.threshold * decay / ((1.0 + decay) * (1.0 + decay))
+        grad *= BANK.threshold * tanh_slope(undivided * (1.0 / DIVISOR))
     return grad * (1.0 / DIVISOR)
 
 
 @triton.jit
-def clamp(x, bound):
-    return tl.maximum(tl.minimum(x, bound, tl.PropagateNan.ALL), -bound, tl.PropagateNan.ALL)
-
-
-@triton.jit
 def _tanh(x):
-    return 1.0 - 2.0 / (tl.exp(2.0 * clamp(x, 10.0)) + 1.0)
+    """Cheaper than the epilogue's, and as good on the scale of a pixel."""
+    return 1.0 - 2.0 / (tl.exp(2.0 * clamp(x, -10.0, 10.0)) + 1.0)
 
 
 @triton.jit
