@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from . import failures
 from .kernels import cpu
 from .spec import check_choice
 
@@ -46,13 +48,33 @@ def _obstacle(name: str, x: Tensor, dtype: torch.dtype) -> str | None:
         return "it has no torch.float64 kernels"
     if name == "cpu" and cpu.instruction_set is None:
         return "the C++ extension is missing"
-    if name == "triton" and not HAS_TRITON:
-        return "Triton is not installed"
     if not (x.is_cpu if name == "cpu" else x.is_cuda or (x.is_cpu and INTERPRETING)):
         return f"the tensor is on {x.device}"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "torch.func transforms and forward-mode derivatives need the reference"
-    return None
+    return _triton_failure(x.device) if name == "triton" else None
+
+
+_triton_failures: dict[torch.device, str | None] = {}
+
+
+def _triton_failure(device: torch.device) -> str | None:
+    """Why Triton cannot run on this device, if it cannot. The first call tries it, and warns."""
+    if device not in _triton_failures:
+        cause = None if HAS_TRITON else "Triton is not installed"
+        try:
+            if HAS_TRITON:
+                importlib.import_module("stegfast.kernels.triton").try_launch(device)
+        except Exception as error:  # no C compiler, no Python headers, too old a GPU: each has its own
+            cause = f"Triton cannot start ({failures.cause(error)})"
+        if cause and not any(_triton_failures.values()):
+            warnings.warn(f"{cause}, so stegfast runs plain torch on the GPU, which is slower", stacklevel=2)
+        _triton_failures[device] = cause
+    return _triton_failures[device]
+
+
+# What `torch.compiler.assume_constant_result` does, without its second of importing Dynamo.
+_triton_failure._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def resolve(x: Tensor, dtype: torch.dtype) -> str:
