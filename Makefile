@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py csrc/module.cpp $(wildcard csrc/*/*.h)
 
-.PHONY: demo test lint bench sanitize portable gpu gpu-sweep
+.PHONY: demo test lint bench sanitize portable other-gpus other-tritons gpu gpu-sweep
 
 demo: $(VENV)/built
 	$(BIN)/stegfast demo
@@ -36,6 +36,18 @@ portable: $(VENV)/installed
 	aarch64-linux-gnu-g++ -std=c++17 -O3 -Wno-psabi -fPIC -c csrc/module.cpp -o build/aarch64.o \
 	-DSTEGFAST_MODULE=_baseline -DSTEGFAST_LANES=4 $$($(BIN)/python -m pybind11 --includes)
 
+# `make test` compiles for sm_90 and gfx942 with the pinned Triton. These compile for older GPUs, and
+# with the Tritons of torch 2.11 and 2.14. Each takes -j.
+other-gpus: compile-for-sm_75 compile-for-sm_80
+other-tritons: compile-with-3.6.0 compile-with-3.8.0
+
+compile-for-%: $(VENV)/built
+	$(BIN)/python -m tests.compile_triton $* $(ARGS)
+
+compile-with-%: $(VENV)/built
+	test -d $(VENV)/triton-$* || $(BIN)/pip install -q --no-deps --target $(VENV)/triton-$* triton==$*
+	PYTHONPATH=$(VENV)/triton-$* $(BIN)/python -m tests.compile_triton sm_90 $(ARGS)
+
 # These two use the machine's own Python and packages, and need neither a network nor the extension.
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
@@ -46,7 +58,6 @@ gpu-sweep:
 $(VENV)/installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements-dev.txt
-	$(BIN)/python -c 'import triton' 2>/dev/null || test "$$(uname)" != Linux || $(BIN)/pip install -q triton==3.6.0
 	touch $@
 
 $(VENV)/built: $(VENV)/installed pyproject.toml $(SOURCES)
