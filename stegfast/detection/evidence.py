@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.embedding import embed_one
+from ..devices import without_tf32
 from .tiling import Scanner
 
 FLAT = 0.05  # an image is flat if a smaller share of its pixels differ from their neighbours
@@ -56,6 +57,7 @@ class Evidence:
         self.odds = float(np.logaddexp.reduce(log_stego) - np.logaddexp.reduce(log_cover))
 
     @torch.inference_mode()
+    @without_tf32
     def read(self, plane: Tensor, mapped: bool = False) -> Reading:
         profile, features = self.scanner.scan(plane)
         if not math.isfinite(odds := self.scanner.log_odds(features).item()):

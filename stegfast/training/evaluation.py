@@ -12,6 +12,7 @@ from ..backends import choose_device
 from ..data.identity import Identity, identify
 from ..data.seen import USES, seen
 from ..data.sources import Source, naming
+from ..devices import send, without_tf32
 from ..files import StrPath
 from ..models import Network
 from ..models.storage import load
@@ -28,11 +29,12 @@ class Evaluation:
 
 
 @torch.no_grad()
+@without_tf32
 def score(model: Network, pairs: Iterable[Tensor]) -> np.ndarray:
     """(pairs, 2) log-odds for whole (2, 1, H, W) pairs, in eval mode, so that no score depends on another."""
     training, device = model.training, next(model.parameters()).device
     model.eval()
-    logits = [model(pair.to(device)).float() for pair in pairs]
+    logits = [model(send(pair, device)).float() for pair in pairs]
     model.train(training)
     return torch.stack(logits).diff()[..., 0].cpu().numpy()
 
