@@ -208,3 +208,17 @@ def test_batches_of_mixed_sizes(covers, tmp_path):
     batch = pairs.batch([0, 1], 64, np.random.default_rng(0))
     assert sorted(batch.shape[2:]) == [40, 48] and (batch[2:].int() - batch[:2]).abs().max() == 1
     assert pairs.whole(0).shape == (2, 1, 70, 40)
+
+
+def test_a_batch_mixes_given_and_fresh_stegos_and_crops_within_each_image(covers, tmp_path):
+    ramp = (torch.arange(50)[:, None] * 4 + torch.arange(37)).byte()  # a crop of it rises by 4 and by 1
+    write_gray(ramp, tmp_path / "c" / "a.png")
+    write_gray(255 - ramp, tmp_path / "s" / "a.png")
+    write_gray(ramp.T, covers / "ramp.png")
+    sources = Source(tmp_path / "c", tmp_path / "s"), Source(covers, None, "lsb-matching", 0.2)
+    pairs = Pairs([(sources[1], "0"), (sources[0], "a"), (sources[1], "ramp")], tmp_path)
+    crops, stegos = pairs.batch([1, 2] * 150, 32, np.random.default_rng(0), boost=2).int()[:, 0].chunk(2)
+    assert all({crop.diff(dim=axis).unique().abs().item() for axis in (0, 1)} == {1, 4} for crop in crops)
+    assert crops.amin((1, 2)).unique()[[0, -1]].tolist() == [0, 4 * 18 + 5]
+    assert torch.equal(stegos[::2], 255 - crops[::2])
+    assert (stegos - crops)[1::2].abs().float().mean() == pytest.approx(0.2, rel=0.03)

@@ -4,6 +4,7 @@ import hashlib
 import math
 import numbers
 import secrets
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from ..spec import check_choice
 from .distortion import COSTS, WET, cost_map, planes
 
 ALGORITHMS = (*COSTS, "lsb-matching")
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def check_payload(algorithm: str, payload: float) -> None:
@@ -76,11 +78,11 @@ def _gibbs(cost: Tensor, ways: Tensor, entropy: float) -> Tensor:
     return each.mul_(ways.clamp_max(1))
 
 
-def change(pixels: np.ndarray, probabilities: np.ndarray, draws: np.ndarray, scale: int = 1) -> np.ndarray:
-    """Applies the changes that uniform `draws` pick. Draws and probabilities run from 0 to `scale`."""
+def change(pixels: Array, probabilities: Array, draws: Array) -> Array:
+    """Applies to uint8 pixels the changes that `draws` pick, which are uniform from 0 to 1."""
     up = (draws < probabilities) & (pixels < 255)
-    down = (scale - draws <= probabilities) & (pixels > 0)
-    return pixels + up - down
+    down = (1 - draws <= probabilities) & (pixels > 0)
+    return pixels + up - down.view(pixels.dtype)
 
 
 def embed_one(cover: Tensor, algorithm: str, payload: float, seed: int) -> Tensor:

@@ -7,33 +7,54 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import devices
 from ..progress import in_threads
 from .embedding import change
 from .sources import Source
 from .spool import Spool
 
-_SCALE = 2**16 - 1  # probabilities are kept in 16 bits
+# Each pixel has an int16 code: its chance of each change times _SCALE, or its given stego's value less 256.
+_SCALE = 2 * (2**15 - 1)  # no chance exceeds a half
+DEVICE_SHARE = 0.25  # of a GPU's free memory, at most
 
 
 class Pairs:
     """Holds each cover with its stego, or for a `fresh` stego at each draw, its change probabilities.
 
-    The pixels wait on disk, in `folder`.
+    The pixels wait on disk, in `folder`. A batch takes the same few calls however many pairs it has.
     """
 
     def __init__(
         self, covers: Sequence[tuple[Source, str]], folder: Path, fresh: bool = True, progress: bool = True
     ) -> None:
-        records = in_threads(lambda item: _record(*item, fresh), covers, "preparing pairs", progress)
-        self._records = Spool(records, folder)
+        pixels, codes, shapes = Spool(folder), Spool(folder), []
+        for cover, code in in_threads(
+            lambda item: _encode(*item, fresh), covers, "preparing pairs", progress
+        ):
+            pixels.append(cover)
+            codes.append(code)
+            shapes.append(cover.shape)
+        self._shapes: np.ndarray = np.array(shapes)
+        self._starts = np.cumsum([0, *self._shapes.prod(1)])
+        self._covers, self._codes = (
+            torch.from_numpy(pixels.bytes),
+            torch.from_numpy(codes.bytes.view(np.int16)),
+        )
+        self._device = torch.device("cpu")
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self._shapes)
+
+    def draw_on(self, device: torch.device) -> None:
+        """Makes batches there. A GPU with room takes all the pixels; any other device gets only the crops."""
+        self._device, size = device, self._covers.nbytes + self._codes.nbytes
+        if devices.is_cuda(device) and size < DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]:
+            self._covers, self._codes = self._covers.to(device), self._codes.to(device)
 
     def whole(self, index: int) -> Tensor:
         """uint8 (2, 1, H, W): a cover and its stored stego."""
-        record = self._records[index]
-        return torch.from_numpy(np.stack([record["cover"], record["stego"]]))[:, None]
+        span = slice(*self._starts[index : index + 2])
+        return torch.stack([self._covers[span], self._codes[span].byte()]).view(2, 1, *self._shapes[index])
 
     def batch(
         self, indices: Sequence[int], side: int | None, random: np.random.Generator, boost: float = 1.0
@@ -43,36 +64,43 @@ class Pairs:
         Crops are at most `side` square, and no larger than the batch's smallest image. `boost`
         multiplies the change probabilities.
         """
-        records = [r.T if r.shape[0] > r.shape[1] else r for r in (self._records[i] for i in indices)]
-        height, width = (min(side or 2**31, *(r.shape[axis] for r in records)) for axis in (0, 1))
-        out = np.empty((2, len(records), height, width), np.uint8)
-        for i, (record, (top, left, *flips)) in enumerate(
-            zip(records, random.random((len(records), 5)), strict=True)
-        ):
-            top, left = int(top * (record.shape[0] - height + 1)), int(left * (record.shape[1] - width + 1))
-            crop = record[top : top + height, left : left + width]
-            crop = crop[:: 1 if flips[0] < 0.5 else -1, :: 1 if flips[1] < 0.5 else -1]
-            crop = crop.T if height == width and flips[2] < 0.5 else crop
-            out[0, i] = crop["cover"]
-            out[1, i] = _stego(crop, out[0, i], random, boost)
-        images = torch.from_numpy(out).view(-1, 1, height, width)
-        return images.mT.contiguous() if height != width and random.random() < 0.5 else images
+        rows, columns = self._crops(np.asarray(indices), side, random)
+        lines = devices.send(torch.from_numpy(np.hstack([rows, columns])), self._covers.device)
+        places = lines[:, None, : rows.shape[1], None] + lines[:, None, None, rows.shape[1] :]
+        covers, codes = (devices.send(t.take(places), self._device) for t in (self._covers, self._codes))
+
+        chances = codes * (boost / _SCALE)
+        if boost != 1:
+            chances.clamp_max_(1 / 3)
+        generator = torch.Generator(self._device).manual_seed(int(random.integers(2**63)))
+        fresh = change(covers, chances, torch.rand(covers.shape, generator=generator, device=self._device))
+        return torch.cat([covers, torch.where(codes < 0, codes.byte(), fresh)])
+
+    def _crops(
+        self, indices: np.ndarray, side: int | None, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(n, h) and (n, w). A row's number and a column's add up to a pixel's place among all the pixels."""
+        shapes = self._shapes[indices]
+        steps = np.stack([shapes[:, 1], np.ones_like(indices)], 1)
+        tall = shapes[:, :1] > shapes[:, 1:]  # these lie on their side
+        shapes, steps = (np.where(tall, each[:, ::-1], each) for each in (shapes, steps))
+        sizes, draws = shapes.min(0).clip(max=side or 2**31), random.random((len(indices), 5))
+        corners = (draws[:, :2] * (shapes - sizes + 1)).astype(np.int64)
+
+        def line(axis: int) -> np.ndarray:
+            along = np.arange(sizes[axis])
+            along = np.where(draws[:, [2 + axis]] < 0.5, along, along[::-1])
+            return (corners[:, [axis]] + along) * steps[:, [axis]]
+
+        rows, columns = self._starts[indices, None] + line(0), line(1)
+        if sizes[0] != sizes[1]:  # then all turn, or none
+            return (columns, rows) if random.random() < 0.5 else (rows, columns)
+        turned = draws[:, [4]] < 0.5
+        return np.where(turned, columns, rows), np.where(turned, rows, columns)
 
 
-def _record(source: Source, name: str, fresh: bool) -> np.ndarray:
+def _encode(source: Source, name: str, fresh: bool) -> tuple[np.ndarray, np.ndarray]:
     cover = source.cover(name)
     if source.stegos is not None or not fresh:
-        return np.rec.fromarrays(
-            [cover.numpy(), source.stego(name, cover).numpy()], [("cover", "u1"), ("stego", "u1")]
-        )
-    fixed = (source.probabilities(name, cover).numpy() * _SCALE + 0.5).astype(np.uint16)
-    return np.rec.fromarrays([cover.numpy(), fixed], [("cover", "u1"), ("probability", "u2")])
-
-
-def _stego(crop: np.ndarray, cover: np.ndarray, random: np.random.Generator, boost: float) -> np.ndarray:
-    if "stego" in (crop.dtype.names or ()):
-        return crop["stego"]
-    probability = crop["probability"].copy()
-    if boost != 1:
-        probability = np.minimum(probability * np.float32(boost), _SCALE // 3)
-    return change(cover, probability, random.integers(_SCALE, size=cover.shape, dtype=np.uint16), _SCALE)
+        return cover.numpy(), source.stego(name, cover).numpy().astype(np.int16) - 256
+    return cover.numpy(), (source.probabilities(name, cover).numpy() * _SCALE + 0.5).astype(np.int16)

@@ -1,6 +1,6 @@
 """Which covers a run trains, validates and tests on. Bad data fails here, before any training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -39,12 +39,10 @@ class Decoded(Source):
             )
             return picture
 
-        def arrays() -> Iterator[np.ndarray]:
-            for place, picture in enumerate(in_threads(read, paths, "reading images", progress)):
-                self._places[paths[place]] = place, picture.jpeg
-                yield picture.pixels.numpy()
-
-        self._spool = Spool(arrays(), folder)
+        self._spool = Spool(folder)
+        for place, picture in enumerate(in_threads(read, paths, "reading images", progress)):
+            self._places[paths[place]] = place, picture.jpeg
+            self._spool.append(picture.pixels.numpy())
 
     def read(self, path: Path) -> Picture:
         place, jpeg = self._places[path]
