@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backends, reference, spec
+from .. import backends, devices, reference, spec
 from ..kernels import cpu
 from ..plan import Mode, Plan, Run, plan
 from ..spec.codec import record
@@ -60,6 +60,7 @@ def _update_running_statistics(
         for step in program.steps
         if isinstance(step.op, Norm) and step.op.batch
     ]
+    moves = []
     with torch.no_grad():
         for (norm, (images, _, height, width)), mean, variance in zip(
             norms, statistics[::2], statistics[1::2], strict=True
@@ -70,7 +71,9 @@ def _update_running_statistics(
                     (values[norm.mean], mean),
                     (values[norm.variance], variance * (count / (count - 1))),
                 ):
-                    running.lerp_(value.to(running.dtype), norm.momentum)
+                    moves.append((running, value.to(running.dtype), norm.momentum))
+        if moves:
+            devices.each("lerp_", *zip(*moves, strict=True))
 
 
 def _execute(call: Call, *tensors: Tensor) -> list[Tensor]:

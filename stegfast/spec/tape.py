@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import devices
 from .block import Block
 from .checks import autocast_dtype, check_rank
 from .front import Bank, Padding, Shape, check_images
@@ -131,8 +132,7 @@ class Tape:
             tensors[0] = tensors[0].double()
         program = Program(tuple(self.tensors), tuple(self.steps), (result,), (result,) if planar else ())
         (out,) = run(program, tensors, out_dtype or autocast_dtype(tensors[0]) or dtype)
-        for counter in self.counters:
-            counter.add_(1)
+        devices.each("add_", self.counters, [1] * len(self.counters))
         return out if self.x.dim() == 4 else out[0]
 
 
