@@ -71,16 +71,18 @@ def forward(
     BLOCK: tl.constexpr,
 ):
     place = locate(tl.program_id(0), height, width, BANK, BLOCK)
-    for first in tl.range(0, FILTERS, TILE, num_stages=1):
+    responses = tl.zeros((TILE, BLOCK), tl.float32)
+    # Backwards, to end with the SRM responses: inside the loop, their extremes would spill registers.
+    for first in tl.range((FILTERS - 1) // TILE * TILE, -1, -TILE, num_stages=1):
         responses = _responses((image, weights, height, width), first, place, FILTERS, BANK)
         k = first + tl.arange(0, TILE)
         store_tile(out, activate(responses, BANK), k - HIDDEN, (k >= HIDDEN) & (k < FILTERS), place, BANK)
-        if MINMAX and first == 0:
-            index = tl.arange(0, 16)
-            extremes = tl.zeros((16, BLOCK), tl.float32)
-            for i in tl.range(10, num_stages=1):
-                extremes = tl.where(index[:, None] == i, _extreme(responses, i)[1], extremes)
-            store_tile(out, activate(extremes, BANK), FILTERS - HIDDEN + index, index < 10, place, BANK)
+    if MINMAX:
+        index = tl.arange(0, 16)
+        extremes = tl.zeros((16, BLOCK), tl.float32)
+        for i in tl.range(10, num_stages=1):
+            extremes = tl.where(index[:, None] == i, _extreme(responses, i)[1], extremes)
+        store_tile(out, activate(extremes, BANK), FILTERS - HIDDEN + index, index < 10, place, BANK)
 
 
 @triton.jit

@@ -59,8 +59,10 @@ def residuals(
         launch(fixed.forward, grid, TILES["fixed"], x, out, *x.shape[2:], layout, _matrices(bank))
     else:
         weights, constants = _dense_arguments(bank, weight, bias)
-        grid = (_blocks(layout, out, "dense"),)
-        launch(dense.forward, grid, TILES["dense"], x, weights, out, *x.shape[2:], layout, **constants)
+        grid, tile = (_blocks(layout, out, "dense"),), TILES["dense"]
+        if bank.minmax and channels_last:  # its narrow stores hold more addresses, which would spill on sm_75
+            tile = tile._replace(warps=2 * tile.warps)
+        launch(dense.forward, grid, tile, x, weights, out, *x.shape[2:], layout, **constants)
     return out
 
 
