@@ -1,22 +1,25 @@
 """Training, evaluation and the papers' grids, at toy sizes."""
 
+import copy
 import json
 import shutil
 import subprocess
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import stegfast
-from stegfast import demo
+from stegfast import demo, devices
 from stegfast.data.folders import embed_folder
 from stegfast.data.images import read_gray, write_gray
-from stegfast.training import evaluate, evaluation, loop, metrics, recipes, reproduce, train
+from stegfast.training import evaluate, evaluation, loop, metrics, recipes, reproduce, runs, soap, train
 from stegfast.training.soap import Soap
 
 from .common import photographs
@@ -95,6 +98,33 @@ def test_minutes_follow_the_clock(covers, tmp_path, monkeypatch):
     monkeypatch.setattr(time, "monotonic", read)
     monkeypatch.setattr(loop.Trainer, "step", takes_five_seconds)
     assert train(covers, tmp_path / "run", **EASY, minutes=1).card["steps"] == 11 and now[0] < 60
+
+
+@pytest.mark.parametrize(("minutes", "compiling"), [(1, 3), (1, 0.001), (0.15, 10)])
+def test_compiling_neither_skews_nor_uses_up_the_minutes(covers, tmp_path, monkeypatch, minutes, compiling):
+    """Each of the four kinds of pass is slow the first time. A step takes a fortieth of the budget."""
+    now, kinds, progress = [0.0], set(), []
+    forward, step = stegfast.models.Network.forward, loop.Trainer.step
+
+    def cold_at_first(model, x):
+        kind = model.training, torch.is_grad_enabled()
+        now[0] += 0.001 if kind in kinds else compiling
+        kinds.add(kind)
+        return forward(model, x[[0, -1], :, :32, :32]).repeat_interleave(len(x) // 2, 0)
+
+    def timed_step(trainer, images):
+        now[0] += 60 * minutes / 40
+        progress.append(trainer.state.progress)
+        step(trainer, images)
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(stegfast.models.Network, "forward", cold_at_first)
+    monkeypatch.setattr(loop.Trainer, "step", timed_step)
+    monkeypatch.setattr(runs, "plot_curve", lambda *arguments: None)
+    train(covers, tmp_path / "run", **EASY, minutes=minutes, device="cpu")
+    validations = len((tmp_path / "run" / "log.csv").read_text().splitlines()) - 1
+    assert len(kinds) == 4 and validations == 10 and len(progress) >= 19 and max(np.diff(progress)) < 0.11
+    assert now[0] <= 60 * minutes + max(0, 4 * compiling - 15 * minutes)
 
 
 def test_a_run_is_never_overwritten(covers, tmp_path):
@@ -217,7 +247,38 @@ def test_two_processes_share_weights_and_not_batches(covers, tmp_path):
     assert stegfast.load(tmp_path / "run" / "model.safetensors").card["steps"] > 0
 
 
-def test_soap_beats_adam_on_correlated_inputs():
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Call it, and the optimiser treats the CPU as a GPU."""
+    stand_in = SimpleNamespace(is_cuda=lambda device: True, fetch=devices.fetch, send=devices.send)
+    return partial(monkeypatch.setattr, soap, "devices", stand_in)
+
+
+def test_soap_gives_each_weight_of_a_stack_its_own_update(as_on_a_gpu):
+    """Also across a checkpoint, and while one of them has no gradient."""
+    as_on_a_gpu()
+    shapes = [(4, 6, 3, 3), (5, 3, 1, 3), (3, 4, 2, 2)]
+    start = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+    together, apart = ([weight.clone() for weight in start] for _ in range(2))
+    groups = [together, *([weight] for weight in apart)]
+    optimizers = [Soap(group, 0.01) for group in groups]
+    for step in range(14):
+        for number, pair in enumerate(zip(together, apart, strict=True)):
+            pair[0].grad = pair[1].grad = None if (step, number) == (12, 1) else torch.randn_like(pair[0])
+        for group, optimizer in zip(groups, optimizers, strict=True):
+            if step == 11:
+                (saved := Soap(group, 0.01)).load_state_dict(copy.deepcopy(optimizer.state_dict()))
+                optimizer.load_state_dict(saved.state_dict())
+            optimizer.step()
+        assert step > 11 or len(optimizers[0]._stacks[0][1]) == 1
+    torch.testing.assert_close(together, apart, atol=1e-7, rtol=0)
+    assert all((weight - first).abs().mean() > 0.005 for weight, first in zip(together, start, strict=True))
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["fresh bases", "late bases"])
+def test_soap_beats_adam_on_correlated_inputs(as_on_a_gpu, late):
+    if late:
+        as_on_a_gpu()
     x = torch.randn(64, 1, 3, 3) + 0.05 * torch.randn(64, 6, 3, 3)
     target = torch.conv2d(x, torch.randn(4, 6, 3, 3))
 
@@ -232,6 +293,28 @@ def test_soap_beats_adam_on_correlated_inputs():
         return loss.item()
 
     assert final_loss(Soap) < final_loss(torch.optim.Adam) / 2
+
+
+def test_training_needs_no_float64_on_its_device(covers, tmp_path, monkeypatch):
+    """Apple's lack it. The host's part, the eigendecomposition, is left out."""
+    step, draw, found = loop.Trainer.step, loop.Trainer.draw, []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            out = op(*arguments, **keywords or {})
+            found.extend(t.dtype for t in torch.utils._pytree.tree_leaves(out) if torch.is_tensor(t))
+            return out
+
+    def watched(method, *arguments):
+        with Watcher():
+            return method(*arguments)
+
+    monkeypatch.setattr(soap, "_eigenvectors", lambda c, sides: torch.eye(c.shape[1]).expand_as(c))
+    monkeypatch.setattr(loop.Trainer, "step", lambda *arguments: watched(step, *arguments))
+    monkeypatch.setattr(loop.Trainer, "draw", lambda *arguments: watched(draw, *arguments))
+    with stegfast.backend("reference"):
+        quick(covers, tmp_path / "run")
+    assert torch.float32 in found and torch.float64 not in found
 
 
 def test_evaluate_runs_a_given_network_on_the_given_device(covers, monkeypatch):

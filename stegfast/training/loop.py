@@ -18,13 +18,14 @@ from ..models import Network
 from ..progress import Bar
 from . import metrics
 from .evaluation import score
-from .recipes import Recipe
+from .recipes import Recipe, growth
 from .runs import Run
 from .team import Team
 
 CHECKPOINT_SECONDS = 20
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.03  # of a time budget, at most
+WARM_UP_SHARE = 0.25  # and of compiling: the rest is off the clock, or it could leave no time to train
 SETTLING_BATCHES = 12
 CLOSING_SECONDS = 2.0  # for the plot, the files and the interpreter's exit
 
@@ -61,8 +62,13 @@ class Trainer:
     def __init__(
         self, model: Network, recipe: Recipe, pairs: Pairs, validation: Pairs | None, team: Team, seed: int
     ) -> None:
-        self.model, self.recipe, self.team = model.to(team.device).train(), recipe, team
+        self.model, self.recipe, self.team = (
+            model.to(team.device).train(),
+            recipe.grown(growth(team.device)),
+            team,
+        )
         self.pairs, self.validation, self.seed = pairs, validation, seed
+        pairs.draw_on(team.device)
         self.optimizers = recipe.optimizers(model)
         self.rates = [optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
         self.state = State()
@@ -85,14 +91,10 @@ class Trainer:
 
     def step(self, images: Tensor) -> None:
         """`images` is n covers and then their n stegos."""
-        device, state = self.team.device, self.state
+        state = self.state
         if state.progress >= self.recipe.freeze and self.model.training:
             self._freeze()
-        if device.type == "cuda":
-            images = images.pin_memory().to(device, non_blocking=True)
-        labels = (torch.arange(len(images), device=device) >= len(images) // 2).long()
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16):
-            loss = F.cross_entropy(self.forward(images), labels)
+        loss = self._loss(self.forward, images)
         loss.backward()
         for optimizer, rate in zip(self.optimizers, self.rates, strict=True):
             optimizer.param_groups[0]["lr"] = rate * self.recipe.rate(state.progress, state.step)
@@ -100,6 +102,11 @@ class Trainer:
             optimizer.zero_grad()
         state.losses.append(loss.detach())
         state.step += 1
+
+    def _loss(self, network: nn.Module, images: Tensor) -> Tensor:
+        labels = torch.arange(len(images), device=images.device) // (len(images) // 2)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+            return F.cross_entropy(network(images), labels)
 
     def _freeze(self) -> None:
         self._settle(SETTLING_BATCHES)
@@ -120,7 +127,7 @@ class Trainer:
             for norm in norms:
                 norm.momentum = 1 / (batch + 1)
             indices = random.integers(len(self.pairs), size=count).tolist()
-            self.model(self.pairs.batch(indices, side, random).to(self.team.device))
+            self.model(self.pairs.batch(indices, side, random))
         for norm, momentum in norms.items():
             norm.momentum = momentum
 
@@ -137,15 +144,37 @@ class Trainer:
             state.best = copy.deepcopy(self.model.state_dict())
         state.log.append(row)
 
+    def _warm_up(self) -> float:
+        """Runs every kind of pass once, so that no kernel compiles while anything is being timed.
+
+        Gives the seconds that it took, and leaves the model as it was.
+        """
+        start, model, recipe = time.monotonic(), self.model, self.recipe
+        weights = copy.deepcopy(model.state_dict())
+        images = self.pairs.batch([0], recipe.batch(0, model.fixed_size)[0], np.random.default_rng(0))
+        for training in {recipe.freeze > 0, recipe.freeze >= 1}:  # its first mode and its last
+            loss = self._loss(model.train(training), images)
+            torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
+        model.train()
+        self._settle(1)
+        if self.validation is not None:
+            score(model, [self.validation.whole(0)])
+        model.load_state_dict(weights)
+        return self._clock() - start
+
+    def _clock(self) -> float:
+        """The time, once the device has caught up."""
+        torch.zeros((), device=self.team.device).item()
+        return time.monotonic()
+
     def _validation_seconds(self) -> float:
         """An estimate, from a few pairs."""
         if self.validation is None:
             return 0.0
         sample = range(0, len(self.validation), max(1, len(self.validation) // 4))
-        score(self.model, [self.validation.whole(0)])  # warms up
         start = time.monotonic()
         self._settle(1)
-        middle = time.monotonic()
+        middle = self._clock()
         score(self.model, map(self.validation.whole, sample))
         each_pair = (time.monotonic() - middle) / len(sample)
         return (middle - start) * SETTLING_BATCHES + each_pair * len(self.validation)
@@ -160,6 +189,7 @@ class Trainer:
             assert budget.steps is not None
             validations, end = min(VALIDATIONS, 1 + budget.steps // 100), 0.0
         else:
+            origin += team.agree(max(0.0, self._warm_up() - WARM_UP_SHARE * budget.seconds))
             cost = team.agree(self._validation_seconds())
             validations = max(1, min(VALIDATIONS, int(VALIDATION_SHARE * budget.seconds / cost)))
             end = origin + budget.seconds - 1.5 * cost - CLOSING_SECONDS

@@ -9,10 +9,22 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .. import backends, devices
 from ..layers import ConvBlock, FilterBank, JointResiduals
 from ..models import Network
 from ..spec import check_choice
 from .soap import Soap
+
+# The stages below suit a CPU. A GPU would finish such a batch before Python had queued the next, so it
+# gets one more for each 6 GB that it has: the larger GPUs are the faster ones.
+BYTES_A_BATCH, MOST_BATCHES = 6 * 10**9, 16
+
+
+def growth(device: torch.device) -> int:
+    """How many times a batch grows on this device. Without the kernels it would take far more memory."""
+    if not devices.is_cuda(device) or backends.obstacle(torch.empty(0, device=device), torch.float32):
+        return 1
+    return max(1, min(MOST_BATCHES, torch.cuda.mem_get_info(device)[1] // BYTES_A_BATCH))
 
 
 class Stage(NamedTuple):
@@ -42,6 +54,20 @@ class Recipe:
         if fixed_size is None or side is None:
             return side, pairs
         return fixed_size, max(2, pairs * side**2 // fixed_size**2)
+
+    def grown(self, factor: int) -> "Recipe":
+        """With about `factor` times the pixels in each batch of crops: twice the side first, then more pairs.
+
+        The papers' batches, of whole images, stay as they are.
+        """
+
+        def grow(stage: Stage) -> Stage:
+            if stage.side is None:
+                return stage
+            side = min(2 * stage.side, 256) if factor >= 4 else stage.side
+            return Stage(stage.start, side, factor * stage.pairs * stage.side**2 // side**2)
+
+        return replace(self, stages=tuple(map(grow, self.stages)))
 
 
 def _trained(model: nn.Module) -> list[nn.Parameter]:
