@@ -30,6 +30,7 @@ from stegfast.training.team import Team
 from . import networks, peers
 
 OURS, FLOOR = "stegfast", "fill"
+GRAPHS = "reduce-overhead"  # the mode in which torch.compile replays CUDA graphs
 
 LAYERS = {
     "104 channels": stegfast.JointResiduals,
@@ -62,7 +63,7 @@ def _label(shape):
     return "x".join(map(str, shape))
 
 
-def layer_case(name, shape, backward, device="cpu", dtype=torch.float32):
+def layer_case(name, shape, backward, device="cpu", dtype=torch.float32, graphs=False):
     """Backward means to the filters if they train, else to the image. Peers compute in float32 too."""
     layer = LAYERS[name](out_dtype=dtype).to(device)
     trainable = any(p.requires_grad for p in layer.parameters())
@@ -90,6 +91,8 @@ def layer_case(name, shape, backward, device="cpu", dtype=torch.float32):
         "eager, channels last": lambda: peers.channels_last(plain()),
         "compile": lambda: peers.compiled(plain()),
     }
+    if graphs:
+        makers[GRAPHS] = lambda: peers.compiled(plain(), mode=GRAPHS)
     contenders = {who: partial(timed, make) for who, make in makers.items()}
     kind = "forward + backward" if backward else "forward"
     return Case(f"{name}, {kind}, {_label(shape)}{_suffix(dtype)}", contenders | {FLOOR: fill})
@@ -147,7 +150,7 @@ def accelerate_case(name, shape, training):
     return Case(f"{name}, {'training' if training else 'inference'}, {_label(shape)}", contenders)
 
 
-def network_case(name, shape, training, device="cpu", dtype=torch.float32, runtimes=True):
+def network_case(name, shape, training, device="cpu", dtype=torch.float32, runtimes=True, graphs=False):
     model = stegfast.models.create(name).to(device).train(training)
     images = partial(photographs, *shape, device=device)
 
@@ -163,6 +166,8 @@ def network_case(name, shape, training, device="cpu", dtype=torch.float32, runti
 
     compiled = partial(peer, partial(peers.compiled, frozen=not training))
     makers = {OURS: lambda: (model, model.parameters()), "eager": peer, "compile": compiled}
+    if graphs:
+        makers[GRAPHS] = partial(peer, partial(peers.compiled, frozen=not training, mode=GRAPHS))
     contenders = {who: partial(timed, make) for who, make in makers.items()}
     # Without bfloat16 instructions, those peers fall back to emulation or to float32.
     bfloat16 = device == "cpu" and runtimes and torch.cpu._is_avx512_bf16_supported()

@@ -70,10 +70,10 @@ def channels_last(module):
     return copy.deepcopy(module).to(memory_format=torch.channels_last)
 
 
-def compiled(module, frozen=False):
+def compiled(module, frozen=False, mode=None):
     """Specialised to one shape. Freezing lets Inductor fold BatchNorm and pack the weights."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-    inner = torch.compile(module, dynamic=False)
+    inner = torch.compile(module, dynamic=False, mode=mode)
 
     def run(x):
         with torch._inductor.config.patch(freezing=frozen):

@@ -7,6 +7,11 @@ import torch
 
 import stegfast
 from stegfast import JointResiduals, SRMResiduals, models
+from stegfast.data.pairs import Pairs
+from stegfast.data.sources import Source
+from stegfast.training import recipes
+from stegfast.training.loop import Trainer
+from stegfast.training.team import Team
 
 from .common import assert_within, photographs, pixels, relative, settled
 
@@ -70,3 +75,18 @@ def test_autocast_is_as_accurate_as_plain_torch(name):
         found = model(images)
         with stegfast.backend("reference"):
             assert relative(found, exact) < 2 * relative(model(images), exact)
+
+
+@pytest.mark.parametrize("name", ["wang", "croix"])
+def test_a_training_step_does_not_wait(name, covers):
+    source = Source(covers, None, "wow", 0.4)
+    pairs = Pairs([(source, cover) for cover in source.paths], covers.parent)
+    trainer = Trainer(models.create(name), recipes.FAST, pairs, None, Team(torch.device("cuda")), seed=0)
+    trainer.step(trainer.draw())  # compiles
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(40):
+            trainer.step(trainer.draw())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(trainer.state.losses).isfinite().all()

@@ -68,14 +68,19 @@ def test_both_networks_match_float64(backend, name, training):
     )
 
 
-@pytest.mark.parametrize("name", sorted(set(models.NAMES) - {"wang", "croix"}))
-def test_the_other_networks_match_float64(name):
+def comparable(name):
     model = models.create(name)
     if model.fixed_size:  # millions of activations would always meet a kink, so it gets smooth ones
         for module in model.modules():
             for key, layer in module.named_children():
                 if isinstance(layer, torch.nn.ReLU):
                     setattr(module, key, torch.nn.ELU())
+    return model
+
+
+@pytest.mark.parametrize("name", sorted(set(models.NAMES) - {"wang", "croix"}))
+def test_the_other_networks_match_float64(name):
+    model = comparable(name)
     compare(model, (2, 256, 256) if model.fixed_size else (3, 39, 35), "cpu", True)
 
 
