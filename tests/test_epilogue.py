@@ -142,6 +142,21 @@ def test_a_float32_skip_beside_a_16_bit_convolution(backend):
     )
 
 
+@pytest.mark.slow
+def test_a_compiled_graph_with_padding_and_a_skip_trains_at_any_size(backend):
+    torch.compiler.reset()
+    body = Residual(nn.Conv2d(30, 30, 3, padding=1), nn.BatchNorm2d(30))
+    stack = ConvStack(nn.Conv2d(3, 30, 1), nn.ELU(), body, nn.AvgPool2d(3, 2, 1)).to(backend.device)
+    twin = copy.deepcopy(stack)
+    twin.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape in ((2, 3, 7, 9), (4, 3, 6, 5)):
+        x = torch.randn(shape, device=backend.device, requires_grad=True)
+        with kernels_run() as calls:
+            found = step(twin, x)
+        assert calls["pointwise_backward"] == 2
+        torch.testing.assert_close(found, step(stack, x))
+
+
 class Convolutions(TorchDispatchMode):
     """The inputs and outputs of each, as cuDNN would get them."""
 
