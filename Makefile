@@ -16,7 +16,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# All of it takes half an hour; ARGS='-k front-end' picks cases.
+# All of it takes over an hour; ARGS='-k front-end' picks cases.
 bench: $(VENV)/built
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks --benchmark-columns=median,iqr $(ARGS)
@@ -27,7 +27,7 @@ sanitize: $(VENV)/installed
 	CFLAGS='$(ASAN)' CXXFLAGS='$(ASAN)' $(BIN)/python setup.py -q build_ext -f -b build/asan -t build/asan/objects
 	cd build/asan && ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(abspath $(BIN))/pytest -q -n auto $(addprefix tests/test_,$(addsuffix .py,front_end blocks models random_graphs)) -k 'not triton and not 200'
+	$(abspath $(BIN))/pytest -q -n auto $(addprefix tests/test_,$(addsuffix .py,front_end blocks autocast models random_graphs)) -k 'not triton and not 200'
 sanitize: ASAN := -fsanitize=address
 
 # Needs clang++ and aarch64-linux-gnu-g++.

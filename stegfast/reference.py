@@ -160,11 +160,7 @@ def apply(step: Step, values: Mapping[Slot, Tensor], dtype: torch.dtype) -> Tens
     if isinstance(op, steps.Scale):
         return x * op.factor if op.mask is None else x * (values[op.mask] * op.factor).to(x.dtype)
     if isinstance(op, steps.Fold):
-        return (
-            F.pad(filters.fold(x, op.first), (0, 0, 0, 0, 0, op.extra))
-            if op.extra
-            else filters.fold(x, op.first)
-        )
+        return filters.fold(x, op.first)
     if isinstance(op, steps.Widen):
         return F.pad(x, (0, 0, 0, 0, 0, op.inputs, 0, op.outputs)[-2 * x.dim() :])
     assert isinstance(op, steps.Merge)

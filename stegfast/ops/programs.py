@@ -51,27 +51,18 @@ def run(program: Program, tensors: Sequence[Tensor], dtype: torch.dtype) -> list
 def _update_running_statistics(
     program: Program, tensors: Sequence[Tensor], statistics: Sequence[Tensor]
 ) -> None:
-    values, shapes = (
-        dict(zip(program.inputs, tensors, strict=True)),
-        program.shapes([t.shape for t in tensors]),
-    )
-    norms = [
-        (step.op, shapes[step.source])
-        for step in program.steps
-        if isinstance(step.op, Norm) and step.op.batch
-    ]
-    moves = []
+    values = dict(zip(program.inputs, tensors, strict=True))
+    shapes = program.shapes([t.shape for t in tensors])
+    norms = [(op, shapes[source]) for op, source, _ in program.steps if isinstance(op, Norm) and op.batch]
+    moves = []  # each running statistic, its target and its momentum
     with torch.no_grad():
-        for (norm, (images, _, height, width)), mean, variance in zip(
-            norms, statistics[::2], statistics[1::2], strict=True
-        ):
-            if norm.mean is not None and norm.variance is not None and images > 0:
-                count = images * height * width
-                for running, value in (
-                    (values[norm.mean], mean),
-                    (values[norm.variance], variance * (count / (count - 1))),
-                ):
-                    moves.append((running, value.to(running.dtype), norm.momentum))
+        for (norm, shape), mean, variance in zip(norms, statistics[::2], statistics[1::2], strict=True):
+            count = shape[0] * shape[2] * shape[3]
+            if norm.mean is not None and norm.variance is not None and count > 0:
+                targets = {norm.mean: mean, norm.variance: variance * (count / (count - 1))}
+                moves += [
+                    (values[slot], t.to(values[slot].dtype), norm.momentum) for slot, t in targets.items()
+                ]
         if moves:
             devices.each("lerp_", *zip(*moves, strict=True))
 

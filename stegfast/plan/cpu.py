@@ -18,7 +18,7 @@ SHORTS_FROM = 12  # products for each value that has to be rounded; 24 to 24 cha
 
 def plan(program: Program, mode: Mode) -> Plan:
     draft = Draft(program)
-    draft.fold_dct(1)
+    draft.fold_dct()
     draft.unpack_banks()
     draft.merge_separable()
     draft.measure_batches()

@@ -58,8 +58,8 @@ class Draft:
                 self._replace(step, Step(Moments(variance), step.source, mean), step._replace(op=norm))
                 self.outputs += [mean, variance]
 
-    def fold_dct(self, multiple: int) -> None:
-        """Has a convolution read only the distinct DCT channels, with zeros up to a multiple."""
+    def fold_dct(self) -> None:
+        """Has a convolution read only the distinct DCT channels."""
         for step in list(self.steps):
             front = step.op
             if not (
@@ -69,8 +69,8 @@ class Draft:
             after = self.follower(step)
             if after and isinstance(conv := after.op, Conv) and conv.groups == 1:
                 distinct = conv.inputs - filters.DCT_CHANNELS + filters.DISTINCT_DCT_CHANNELS
-                fold = Fold(filters.SRM_CHANNELS * front.bank.linear, -distinct % multiple)
-                bank = front.bank._replace(distinct=True, channels=distinct + fold.extra)
+                fold = Fold(filters.SRM_CHANNELS * front.bank.linear)
+                bank = front.bank._replace(distinct=True, channels=distinct)
                 conv = conv._replace(weight=self._prepare(fold, conv.weight), inputs=bank.channels)
                 self._replace(step, step._replace(op=front._replace(bank=bank)))
                 self._replace(after, after._replace(op=conv))

@@ -69,7 +69,7 @@ def _obstacle(step: Step) -> str | None:
 
 def plan(program: Program, mode: Mode) -> Plan:
     draft = _Draft(program)
-    draft.fold_dct(1)
+    draft.fold_dct()
     draft.measure_batches()
     draft.pad_channels()
     runs = draft.runs()

@@ -153,10 +153,9 @@ class Moments(NamedTuple):
 
 @record
 class Fold(NamedTuple):
-    """Of a weight: `filters.fold`, and then `extra` inputs of zeros."""
+    """Of a weight: `filters.fold`."""
 
     first: int
-    extra: int
     kind: str = "fold"
 
 

@@ -13,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import backends
 from ..data.pairs import Pairs
+from ..kernels import cpu
 from ..models import Network
 from ..progress import Bar
 from . import metrics
@@ -56,6 +58,12 @@ def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
+def _gains_by_autocast(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(False)
+    return device.type == "cpu" and cpu.has_pair_products and backends.choice.name in ("auto", "cpu")
+
+
 class Trainer:
     """Every random draw follows from the seed and the step, so a resumed run repeats the same steps."""
 
@@ -72,7 +80,7 @@ class Trainer:
         self.optimizers = recipe.optimizers(model)
         self.rates = [optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
         self.state = State()
-        self.bfloat16 = recipe.bfloat16 and team.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        self.bfloat16 = recipe.bfloat16 and _gains_by_autocast(team.device)
         self.forward = team.wrap(model)
         for module in model.modules():
             if isinstance(module, nn.Dropout2d) and not recipe.dropout:

@@ -46,7 +46,7 @@ class Recipe:
     dropout: bool = True
     freeze: float = math.inf  # the progress from which BatchNorm keeps its statistics, as in eval mode
     settle: bool = False  # fit the BatchNorm statistics afresh before each validation
-    bfloat16: bool = False  # on a GPU
+    bfloat16: bool = False  # under autocast, where the device gains by it
 
     def batch(self, progress: float, fixed_size: int | None) -> tuple[int | None, int]:
         """The crops' side and the number of pairs. A model of fixed size gets about as many pixels."""
