@@ -156,7 +156,8 @@ def test_200_steps_give_the_same_curve_with_and_without_the_kernels(name):
 
 
 @pytest.mark.parametrize("name", ["wang", "croix"])
-def test_results_repeat_and_ignore_the_rest_of_the_batch(instruction_set, name):
+def test_results_repeat_and_ignore_the_rest_of_the_batch(instruction_set, name, monkeypatch):
+    monkeypatch.setattr("stegfast.ops.programs.GROUP_PIXELS", 1)
     images = photographs(5, 70, 45)
     model = settled(models.create(name), images)
 

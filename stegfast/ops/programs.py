@@ -9,10 +9,11 @@ from torch import Tensor
 from .. import backends, devices, reference, spec
 from ..kernels import cpu
 from ..plan import Mode, Plan, Run, plan
+from ..plan.cpu import GROUP_PIXELS
 from ..spec.codec import record
 from ..spec.steps import Conv, Front, Norm, Program, Slot
 from .epilogue import epilogue
-from .registry import needs_grad, register_composite
+from .registry import is_plain_call, needs_grad, register_composite
 from .residuals import Residuals, residuals_op
 from .sweep import sweep
 
@@ -60,16 +61,24 @@ def _update_running_statistics(
             count = shape[0] * shape[2] * shape[3]
             if norm.mean is not None and norm.variance is not None and count > 0:
                 targets = {norm.mean: mean, norm.variance: variance * (count / (count - 1))}
-                moves += [
-                    (values[slot], t.to(values[slot].dtype), norm.momentum) for slot, t in targets.items()
-                ]
+                moves += [(values[s], t.to(values[s].dtype), norm.momentum) for s, t in targets.items()]
         if moves:
             devices.each("lerp_", *zip(*moves, strict=True))
 
 
 def _execute(call: Call, *tensors: Tensor) -> list[Tensor]:
     """The program's outputs, and then its batch statistics."""
-    program, chosen = call.program, call.plan(tensors)
+    chosen, x = call.plan(tensors), tensors[0]
+    if chosen.in_groups and is_plain_call(tensors):
+        group = torch.get_num_threads() * max(1, GROUP_PIXELS // (x.shape[2] * x.shape[3]))
+        if len(x) > group:
+            parts = [_follow(call, chosen, (images, *tensors[1:])) for images in x.split(group)]
+            return [torch.cat(outputs) for outputs in zip(*parts, strict=True)]
+    return _follow(call, chosen, tensors)
+
+
+def _follow(call: Call, chosen: Plan, tensors: Sequence[Tensor]) -> list[Tensor]:
+    program = call.program
     values = dict(zip(program.inputs, tensors, strict=True))
     if needs_grad(tensors):  # a training pass may move the running statistics before this one's backward pass
         for norm in (step.op for step in program.steps if isinstance(step.op, Norm) and not step.op.batch):

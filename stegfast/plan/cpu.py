@@ -13,6 +13,8 @@ MAX_ROW_PRODUCT = 128 * 128
 MAX_DIRECT_WEIGHTS = 128 * 1024  # likewise, for the weights as they are
 MAX_GROUPED_PRODUCT = 64 * 64  # groups run as one dense convolution, with zeros between them
 MAX_MULTIPLIER = 32
+# Inference takes this many pixels a thread at a time, so that what lies between sweeps stays in cache.
+GROUP_PIXELS = 2 * 256 * 256
 SHORTS_FROM = 12  # products for each value that has to be rounded; 24 to 24 channels have that many
 
 
@@ -38,7 +40,18 @@ def plan(program: Program, mode: Mode) -> Plan:
             elif conv.method == "wide":
                 apart[step.result] = alone("sweep", step)
     runs = Cutter(draft, apart, mode, program.planar).runs()
-    return Plan.of([*draft.preparations, *(runs if mode.forced else map(_reconsider, runs))], draft.outputs)
+    runs = runs if mode.forced else [_reconsider(run) for run in runs]
+    in_groups = len(runs) > 1 and not (apart or mode.differentiated) and _keeps_images_apart(program)
+    return Plan.of([*draft.preparations, *runs], draft.outputs)._replace(in_groups=in_groups)
+
+
+def _keeps_images_apart(program: Program) -> bool:
+    """Whether each image's results follow from that image alone, which is in the first input."""
+    features = {slot for step in program.steps for slot in step.features()} & {*program.inputs}
+    mixing = any(
+        getattr(op, "batch", False) or getattr(op, "mask", None) is not None for op, *_ in program.steps
+    )
+    return features == {program.inputs[0]} and not mixing
 
 
 def _reconsider(run: Run) -> Run:

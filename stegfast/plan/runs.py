@@ -36,6 +36,7 @@ class Plan(NamedTuple):
         Slot, ...
     ]  # the program's, then the mean and variance of each BatchNorm that takes the batch's
     spent: tuple[tuple[Slot, ...], ...]  # for each run, what no later one reads
+    in_groups: bool = False  # a large batch should go through a few images at a time
 
     @staticmethod
     def of(runs: Sequence[Run], outputs: Sequence[Slot]) -> "Plan":
