@@ -9,11 +9,13 @@ namespace stegfast {
 class Backward : public Forward {
  public:
   // From the `grads` of the outputs to the `wanted` ones of the inputs.
-  Backward(Call& call, Index worker, const Tensors& grads, const Tensors& wanted) : Forward(call, worker), grads_(grads), wanted_(wanted) {
+  Backward(Call& call, Index worker, const Tensors& grads, const Tensors& wanted)
+      : Forward(call, worker), grads_(grads), wanted_(wanted) {
     const std::vector<Step>& steps = call.program.steps;
     for (const auto& entry : wanted) needed_.insert(entry.first);
     for (const Step& step : steps)
-      if (std::any_of(step.reads.begin(), step.reads.end(), [&](Slot slot) { return needed_.count(slot); })) needed_.insert(step.result);
+      if (std::any_of(step.reads.begin(), step.reads.end(), [&](Slot slot) { return needed_.count(slot); }))
+        needed_.insert(step.result);
     for (auto step = steps.rbegin(); step != steps.rend(); ++step)
       if (needed_.count(step->result)) std::visit([&](const auto& op) { differentiate(*step, op); }, step->op);
     for (const auto& [slot, tensor] : wanted)
@@ -50,7 +52,8 @@ class Backward : public Forward {
   Gradient gather(Slot slot) {
     std::vector<Gradient> parts = std::move(parts_[slot]);
     if (grads_(slot)) parts.push_back(plain(read(slot, grads_(slot))));
-    std::stable_sort(parts.begin(), parts.end(), [](const Gradient& a, const Gradient& b) { return a.body.size() > b.body.size(); });
+    std::stable_sort(parts.begin(), parts.end(),
+                     [](const Gradient& a, const Gradient& b) { return a.body.size() > b.body.size(); });
     Gradient g = parts.empty() ? Gradient{{{Code::clear}}} : parts[0];
     for (size_t i = 1; i < parts.size(); ++i) g.body.push_back({Code::add, evaluate(slot, parts[i])});
     for (const Affine* term : through_statistics_[slot]) append(g, with_affine(Code::measure_backward, *term), slot);
@@ -65,11 +68,14 @@ class Backward : public Forward {
     }
   }
 
-  void differentiate(const Step&, const BankSpec&) { throw std::invalid_argument("a fused front end gives no gradient"); }
+  void differentiate(const Step&, const BankSpec&) {
+    throw std::invalid_argument("a fused front end gives no gradient");
+  }
 
   void differentiate(const Step& step, const Conv& conv) {
     Gradient g = gather(step.result);
-    if (wanted_(conv.bias)) g.body.push_back({Code::sum}), g.body.back().totals = call_.sums(step, step.result, worker_);
+    if (wanted_(conv.bias))
+      g.body.push_back({Code::sum}), g.body.back().totals = call_.sums(step, step.result, worker_);
     Stage* grad = evaluate(step.result, g);
     const bool further = needed_.count(step.source);
     winograd::Correlation correlation;
@@ -79,7 +85,8 @@ class Backward : public Forward {
       if (conv.method != Method::winograd) add<WeightGradient>(grad, input, *correlation.filters, correlation.gradient);
     }
     if (further || (correlation.input && conv.method == Method::winograd))
-      pass(step.source, plain(regrouped(convolve(step, grad, true, correlation, further), call_.channels(step.source))));
+      pass(step.source,
+           plain(regrouped(convolve(step, grad, true, correlation, further), call_.channels(step.source))));
   }
 
   void differentiate(const Step& step, const Pool& pool) {
@@ -101,7 +108,8 @@ class Backward : public Forward {
   }
 
   void differentiate(const Step& step, const Moments& moments) {
-    through_statistics_[step.source].push_back(&call_.moments_gradient(step, grads_(step.result), grads_(moments.variance)));
+    through_statistics_[step.source].push_back(
+        &call_.moments_gradient(step, grads_(step.result), grads_(moments.variance)));
   }
 
   void differentiate(const Step& step, const Activation& activation) {

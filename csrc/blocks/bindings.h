@@ -14,8 +14,8 @@ Enum named(const std::string& name, std::initializer_list<const char*> names) {
 
 inline Stencil stencil(py::handle op) {
   const py::object s = op.attr(NAME("stencil")), padding = s.attr(NAME("padding"));
-  return {FIELD(Index, s, rows), FIELD(Index, s, columns), FIELD(Index, s, stride), FIELD(Index, s, dilation),
-          FIELD(Index, padding, top), FIELD(Index, padding, left)};
+  return {FIELD(Index, s, rows),     FIELD(Index, s, columns),   FIELD(Index, s, stride),
+          FIELD(Index, s, dilation), FIELD(Index, padding, top), FIELD(Index, padding, left)};
 }
 
 inline Step step(py::handle record) {
@@ -30,7 +30,10 @@ inline Step step(py::handle record) {
   if (kind == "front") {
     s.op = bank_spec(op.attr("bank"), py::none(), py::none());
   } else if (kind == "conv") {
-    s.op = Conv{input("weight"), input("bias"), FIELD(Index, op, groups), stencil(op),
+    s.op = Conv{input("weight"),
+                input("bias"),
+                FIELD(Index, op, groups),
+                stencil(op),
                 named<Method>(FIELD(std::string, op, method), {"depthwise", "direct", "winograd", "wide"}),
                 FIELD(bool, op, shorts)};
   } else if (kind == "pool") {
@@ -69,7 +72,8 @@ inline Program program(const Steps& steps, const py::dict& shapes) {
 // Feature maps may have any type that the stages convert.
 inline Tensors tensors(const Program& p, const py::dict& objects) {
   Tensors found;
-  for (const auto [key, object] : objects) found[key.cast<Slot>()] = p.shapes.count(key.cast<Slot>()) ? tensor(object) : floats(object);
+  for (const auto [key, object] : objects)
+    found[key.cast<Slot>()] = p.shapes.count(key.cast<Slot>()) ? tensor(object) : floats(object);
   return found;
 }
 

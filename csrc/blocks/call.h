@@ -12,31 +12,38 @@ namespace stegfast {
 template <class F>
 auto with_size(const Conv& conv, F f) {
   const Stencil& s = conv.stencil;
-  require(s.rows == s.columns && (s.rows == 3 || s.rows == 5) && s.stride == 1 && s.dilation == 1, "Winograd takes 3x3 and 5x5");
+  require(s.rows == s.columns && (s.rows == 3 || s.rows == 5) && s.stride == 1 && s.dilation == 1,
+          "Winograd takes 3x3 and 5x5");
   return s.rows == 3 ? f(std::integral_constant<int, 3>()) : f(std::integral_constant<int, 5>());
 }
 
 // Each part is made when it is first asked for. `run` sees to it that this happens on one thread.
 class Call {
  public:
-  Call(const Program& program, const Tensors& values, Index workers) : program(program), values(values), workers(workers) {}
+  Call(const Program& program, const Tensors& values, Index workers)
+      : program(program), values(values), workers(workers) {}
 
   const Filters& filters(const Step& step, bool backward, bool packed = true) {
     const Conv& conv = std::get<Conv>(step.op);
-    Filters& f = filters_.try_emplace({&step, backward}, conv, values(conv.weight), values(conv.bias), channels(step.source),
-                                      channels(step.result), backward).first->second;
+    Filters& f = filters_
+                     .try_emplace({&step, backward}, conv, values(conv.weight), values(conv.bias),
+                                  channels(step.source), channels(step.result), backward)
+                     .first->second;
     if (packed && !f.packed)
       f.packed = Buffer(conv.method == Method::winograd ? winograd::panels(f).size() : f.taps * f.inputs * f.pitch);
     if (packed && conv.shorts && !f.pairs) {
-      require(has_pair_products() && conv.method == Method::winograd, "there are no 16-bit products for this convolution");
-      f.pairs = Buffer(winograd::pair_panels(f).size()), f.units = Buffer(winograd::kPoints * f.pitch), has_shorts_ = true;
+      require(has_pair_products() && conv.method == Method::winograd,
+              "there are no 16-bit products for this convolution");
+      f.pairs = Buffer(winograd::pair_panels(f).size()), f.units = Buffer(winograd::kPoints * f.pitch),
+      has_shorts_ = true;
     }
     return f;
   }
 
   const Affine& normalization(const Step& step) {
     const Norm& norm = std::get<Norm>(step.op);
-    require(values(norm.variance) && values(norm.variance).count() == channels(step.source), "the variance does not match the number of channels");
+    require(values(norm.variance) && values(norm.variance).count() == channels(step.source),
+            "the variance does not match the number of channels");
     return affine(step, values(norm.mean), values(norm.weight), values(norm.bias), [&](Affine& a, Index c) {
       a.scale[c] *= inverse_deviation(norm, c);
       a.shift[c] -= a.mean[c] * a.scale[c];
@@ -61,7 +68,8 @@ class Call {
       return factors;
     };
     const Shape &from = program.shapes.at(step.source), &to = program.shapes.at(step.result);
-    if (fresh) found->second = {along(to.height, from.height, s.rows, s.top), along(to.width, from.width, s.columns, s.left)};
+    if (fresh)
+      found->second = {along(to.height, from.height, s.rows, s.top), along(to.width, from.width, s.columns, s.left)};
     return found->second;
   }
 
@@ -105,14 +113,19 @@ class Call {
       for (const auto& [gradient, parts] : parts_) {
         float* to = gradient->at(0);
         for (const float* from : parts)
-          for (Index i = share.begin(gradient->count()), end = share.end(gradient->count()); i < end; ++i) to[i] += from[i];
+          for (Index i = share.begin(gradient->count()), end = share.end(gradient->count()); i < end; ++i)
+            to[i] += from[i];
       }
     });
   }
 
   Index channels(Slot slot) const { return program.shapes.at(slot).channels; }
-  double pixels(Slot slot) const { return double(program.images) * program.shapes.at(slot).height * program.shapes.at(slot).width; }
-  double inverse_deviation(const Norm& norm, Index c) const { return 1 / std::sqrt(*values(norm.variance).at(c) + norm.eps); }
+  double pixels(Slot slot) const {
+    return double(program.images) * program.shapes.at(slot).height * program.shapes.at(slot).width;
+  }
+  double inverse_deviation(const Norm& norm, Index c) const {
+    return 1 / std::sqrt(*values(norm.variance).at(c) + norm.eps);
+  }
 
   const Program& program;
   const Tensors& values;
@@ -127,7 +140,8 @@ class Call {
         for (Index input = share.begin(f.inputs), end = share.end(f.inputs); f.packed && input < end; input += kLanes) {
           const Index count = std::min<Index>(kLanes, end - input);
           if (f.conv.method == Method::winograd) {
-            with_size(f.conv, [&](auto size) { winograd::filters_to_points<size>(f, input, count, 0, winograd::panels(f)); });
+            with_size(f.conv,
+                      [&](auto size) { winograd::filters_to_points<size>(f, input, count, 0, winograd::panels(f)); });
           } else {
             pack_direct(f, input, count);
           }
@@ -137,7 +151,8 @@ class Call {
     if (!has_shorts_) return;
     in_parallel(workers, [&](Share share) {
       for (auto& entry : filters_)
-        for (Index point = share.begin(winograd::kPoints); entry.second.pairs && point < share.end(winograd::kPoints); ++point)
+        for (Index point = share.begin(winograd::kPoints); entry.second.pairs && point < share.end(winograd::kPoints);
+             ++point)
           winograd::weights_to_shorts(entry.second, point);
     });
   }

@@ -12,7 +12,8 @@ inline void pack_direct(Filters& f, Index first, Index count) {
   for (Index c = 0; c < f.pitch; c += kLanes) {
     f.read(first, count, c, taps.get());
     for (Index i = 0; i < count; ++i)
-      for (Index t = 0; t < f.taps; ++t) store(f.packed + (t * f.inputs + first + i) * f.pitch + c, taps.get()[i * f.taps + t]);
+      for (Index t = 0; t < f.taps; ++t)
+        store(f.packed + (t * f.inputs + first + i) * f.pitch + c, taps.get()[i * f.taps + t]);
   }
 }
 
@@ -40,7 +41,8 @@ class Slider {
   void open(const Window& w) {
     const Index height = (s_.rows - 1) * s_.dilation, width = (s_.columns - 1) * s_.dilation, stride = s_.stride;
     auto up = [&](Index n) { return n > 0 ? ceil_div(n, stride) : n / stride; };
-    reach_ = transposed_ ? Window{up(w.top + s_.top - height), up(w.bottom + s_.top), up(w.left + s_.left - width), up(w.right + s_.left)}
+    reach_ = transposed_ ? Window{up(w.top + s_.top - height), up(w.bottom + s_.top), up(w.left + s_.left - width),
+                                  up(w.right + s_.left)}
                          : Window{w.top * stride - s_.top, (w.bottom - 1) * stride - s_.top + height + 1,
                                   w.left * stride - s_.left, (w.right - 1) * stride - s_.left + width + 1};
     input_.open(reach_, (transposed_ ? height / stride : height) + 1);
@@ -65,7 +67,8 @@ class Slider {
       if (!from || *from < 0 || *from >= input_->shape.height) continue;
       const float* row = input_.at(*from, reach_.left);
       for (Run& run : runs_)
-        for (const auto& [x, j, span] : run.columns) run.taps.push_back({row + (x - reach_.left) * input_->pitch, i * s_.columns + j, span});
+        for (const auto& [x, j, span] : run.columns)
+          run.taps.push_back({row + (x - reach_.left) * input_->pitch, i * s_.columns + j, span});
     }
     return runs_;
   }
@@ -89,7 +92,8 @@ inline bool is_packed(const Stage* stage) { return stage->pitch == stage->shape.
 
 class Direct final : public Stage {
  public:
-  Direct(const Shape& shape, Stage* input, const Filters& f) : Stage(shape), slider_(input, f.conv.stencil, f.backward, !f.backward && is_packed(input)), f_(f) {}
+  Direct(const Shape& shape, Stage* input, const Filters& f)
+      : Stage(shape), slider_(input, f.conv.stencil, f.backward, !f.backward && is_packed(input)), f_(f) {}
 
  private:
   Window open_inputs() override { return slider_.open(inside), inside; }
@@ -99,8 +103,10 @@ class Direct final : public Stage {
     float* to = claim(y, inside.left);
     for (const Slider::Run& run : runs) {
       terms_.clear();
-      for (const Slider::Tap& tap : run.taps) terms_.push_back({tap.pixel, f_.packed + tap.index * f_.inputs * pitch, tap.span * f_.inputs});
-      multiply({terms_.data(), Index(terms_.size()), run.step, 1, pitch, to + (run.x - inside.left) * pitch, run.spacing * pitch, f_.bias},
+      for (const Slider::Tap& tap : run.taps)
+        terms_.push_back({tap.pixel, f_.packed + tap.index * f_.inputs * pitch, tap.span * f_.inputs});
+      multiply({terms_.data(), Index(terms_.size()), run.step, 1, pitch, to + (run.x - inside.left) * pitch,
+                run.spacing * pitch, f_.bias},
                run.count, pitch);
     }
     return 1;
@@ -114,9 +120,12 @@ class Direct final : public Stage {
 // One filter on one plane, with pixels in the lanes in place of channels.
 class PlaneFilter final : public Stage {
  public:
-  PlaneFilter(const Shape& shape, Stage* input, const Filters& f) : Stage(shape, 1), slider_(input, f.conv.stencil, f.backward, false), f_(f) {}
+  PlaneFilter(const Shape& shape, Stage* input, const Filters& f)
+      : Stage(shape, 1), slider_(input, f.conv.stencil, f.backward, false), f_(f) {}
 
-  static bool takes(const Stage* input, const Filters& f) { return input->pitch == 1 && f.outputs == 1 && f.conv.stencil.stride == 1; }
+  static bool takes(const Stage* input, const Filters& f) {
+    return input->pitch == 1 && f.outputs == 1 && f.conv.stencil.stride == 1;
+  }
 
  private:
   Window open_inputs() override { return slider_.open(inside), inside; }
@@ -143,13 +152,17 @@ class Depthwise final : public Stage {
  public:
   Depthwise(const Shape& shape, Stage* input, const Stencil& s, bool transposed, const Filters* f = nullptr)
       : Stage(shape),
-        span_(s.dilation == 1 && ((s.columns == 3 && s.stride == 1) || (!transposed && s.stride == 2 && (s.columns == 3 || s.columns == 5))) ? s.columns : 1),
+        span_(s.dilation == 1 && ((s.columns == 3 && s.stride == 1) ||
+                                  (!transposed && s.stride == 2 && (s.columns == 3 || s.columns == 5)))
+                  ? s.columns
+                  : 1),
         stride_(s.stride),
         direction_(transposed ? -1 : 1),
         slider_(input, s, transposed, span_ > 1),
         f_(f),
         share_(1.f / s.taps()) {
-    require(input->shape.channels == shape.channels, "a pool or depthwise convolution has the wrong number of channels");
+    require(input->shape.channels == shape.channels,
+            "a pool or depthwise convolution has the wrong number of channels");
   }
 
  private:
@@ -161,7 +174,10 @@ class Depthwise final : public Stage {
     float* row = claim(y, inside.left);
     for (const Slider::Run& run : runs) {
       float* to = row + (run.x - inside.left) * pitch;
-      span_ == 1 ? filter<1, 1>(run, to) : stride_ == 1 ? filter<3, 1>(run, to) : span_ == 3 ? filter<3, 2>(run, to) : filter<5, 2>(run, to);
+      span_ == 1     ? filter<1, 1>(run, to)
+      : stride_ == 1 ? filter<3, 1>(run, to)
+      : span_ == 3   ? filter<3, 2>(run, to)
+                     : filter<5, 2>(run, to);
     }
     return 1;
   }
@@ -184,13 +200,16 @@ class Depthwise final : public Stage {
       unroll<N>([&](auto i) INLINED { sum[i] = bias; });
       for (const Slider::Tap& tap : run.taps) {
         Vec weight[Span];
-        unroll<Span>([&](auto j) INLINED { weight[j] = weights ? load(weights + (tap.index + direction_ * j) * channels + c) : share; });
+        unroll<Span>([&](auto j) INLINED {
+          weight[j] = weights ? load(weights + (tap.index + direction_ * j) * channels + c) : share;
+        });
         const float* from = tap.pixel + first * run.step + c;
         unroll<(N - 1) * Stride + Span>([&](auto x) INLINED {
           const Vec pixel = load(from);
           from += step;
           unroll<N>([&](auto i) INLINED {
-            if (const int j = x - i * Stride; j >= 0 && j < Span) sum[i] += weight[j] * pixel;
+            const int j = x - i * Stride, nearest = std::clamp(j, 0, Span - 1);
+            if (j == nearest) sum[i] += weight[nearest] * pixel;
           });
         });
       }
@@ -208,7 +227,11 @@ class Depthwise final : public Stage {
 class WeightGradient final : public Stage {
  public:
   WeightGradient(Stage* grad, Stage* input, const Filters& f, float* gradient)
-      : Stage(grad->shape), grad_(grad), slider_(input, f.conv.stencil, false, f.conv.method == Method::direct && is_packed(input)), f_(f), gradient_(gradient) {
+      : Stage(grad->shape),
+        grad_(grad),
+        slider_(input, f.conv.stencil, false, f.conv.method == Method::direct && is_packed(input)),
+        f_(f),
+        gradient_(gradient) {
     is_sink = true;
   }
 
@@ -229,7 +252,7 @@ class WeightGradient final : public Stage {
   }
 
  private:
-  static constexpr Index kStretch = 64;  // pixels whose two operands fit the L1 cache
+  static constexpr Index kStretch = 64;   // pixels whose two operands fit the L1 cache
   static constexpr Index kSettle = 8192;  // pixels; summing in two levels keeps the rounding small
 
   Window open_inputs() override {
@@ -252,7 +275,8 @@ class WeightGradient final : public Stage {
       } else {
         for (const Slider::Tap& tap : run.taps) {
           const Term term{tap.pixel + x * run.step, from, count};
-          multiply<true>({&term, 1, 1, run.step, grad_->pitch, sums_ + tap.index * f_.inputs * pitch, pitch}, tap.span * f_.inputs, pitch);
+          multiply<true>({&term, 1, 1, run.step, grad_->pitch, sums_ + tap.index * f_.inputs * pitch, pitch},
+                         tap.span * f_.inputs, pitch);
         }
       }
     }
@@ -315,8 +339,11 @@ class Regroup final : public Stage {
       for (Index c = 0; c < out_step; c += kLanes) {
         const Ints channel = lane_numbers() + int(c);
         if (repeats_) {
-          const Ints lanes = __builtin_convertvector((__builtin_convertvector(channel, Vec) + 0.5f) / float(times), Ints) - int(c / times);
-          for (Index x = 0; x < count; ++x) store(to + x * out_step + c, permute(load(from + x * step + c / times), lanes));
+          const Ints lanes =
+              __builtin_convertvector((__builtin_convertvector(channel, Vec) + 0.5f) / float(times), Ints) -
+              int(c / times);
+          for (Index x = 0; x < count; ++x)
+            store(to + x * out_step + c, permute(load(from + x * step + c / times), lanes));
           continue;
         }
         for (Index at = c * times; at < std::min((c + kLanes) * times, input_->shape.channels); at += kLanes) {

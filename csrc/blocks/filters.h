@@ -15,44 +15,51 @@ struct Filters {
       : conv(conv),
         backward(backward),
         taps(conv.stencil.taps()),
-        inputs(conv.method == Method::depthwise ? 1 : backward ? to : from),
+        inputs(conv.method == Method::depthwise ? 1
+               : backward                       ? to
+                                                : from),
         outputs(backward && conv.method != Method::depthwise ? from : to),
         pitch(round_up(outputs, kLanes)),
         bias(per_channel(backward ? Tensor() : bias, outputs)),
         weight_(weight) {
     require(weight.size == std::array{to, from / conv.groups, conv.stencil.rows, conv.stencil.columns} &&
-                from % conv.groups == 0 && to % conv.groups == 0 && (conv.method != Method::depthwise || conv.groups == from),
+                from % conv.groups == 0 && to % conv.groups == 0 &&
+                (conv.method != Method::depthwise || conv.groups == from),
             "the weight does not match the convolution");
   }
 
   // to[i * taps + t] = tap t of input channel `first_input + i`, for a vector of outputs.
   void read(Index first_input, Index count, Index first_output, Vec* to) const {
     const float* from = weight_.at(0);
-    for_each_block(first_input, count, first_output, [&](const Lanes& lanes, Index offset, Index place, Index length) INLINED {
-      Vec block[kLanes];
-      unroll<kLanes>([&](auto lane) INLINED {
-        const Index at = lanes[lane] + offset;
-        block[lane] = lanes[lane] < 0 ? Vec{} : at + kLanes <= count_ ? load(from + at) : load_some(from + at, count_ - at);
-        __builtin_prefetch(from + at + ahead_, 0, 2);
-      });
-      transpose(block);
-      unroll<kLanes>([&](auto i) INLINED {
-        if (i < length) to[place + i] = block[i];
-      });
-    });
+    for_each_block(first_input, count, first_output,
+                   [&](const Lanes& lanes, Index offset, Index place, Index length) INLINED {
+                     Vec block[kLanes];
+                     unroll<kLanes>([&](auto lane) INLINED {
+                       const Index at = lanes[lane] + offset;
+                       block[lane] = lanes[lane] < 0         ? Vec{}
+                                     : at + kLanes <= count_ ? load(from + at)
+                                                             : load_some(from + at, count_ - at);
+                       __builtin_prefetch(from + at + ahead_, 0, 2);
+                     });
+                     transpose(block);
+                     unroll<kLanes>([&](auto i) INLINED {
+                       if (i < length) to[place + i] = block[i];
+                     });
+                   });
   }
 
   // The adjoint of `read`: adds to a gradient of the weight's shape.
   void add(Index first_input, Index count, Index first_output, const Vec* from, float* gradient) const {
-    for_each_block(first_input, count, first_output, [&](const Lanes& lanes, Index offset, Index place, Index length) INLINED {
-      Vec block[kLanes];
-      unroll<kLanes>([&](auto i) INLINED { block[i] = i < length ? from[place + i] : Vec{}; });
-      transpose(block);
-      unroll<kLanes>([&](auto lane) INLINED {
-        float* to = gradient + lanes[lane] + offset;
-        if (lanes[lane] >= 0) store_some(to, load_some(to, length) + block[lane], length);
-      });
-    });
+    for_each_block(first_input, count, first_output,
+                   [&](const Lanes& lanes, Index offset, Index place, Index length) INLINED {
+                     Vec block[kLanes];
+                     unroll<kLanes>([&](auto i) INLINED { block[i] = i < length ? from[place + i] : Vec{}; });
+                     transpose(block);
+                     unroll<kLanes>([&](auto lane) INLINED {
+                       float* to = gradient + lanes[lane] + offset;
+                       if (lanes[lane] >= 0) store_some(to, load_some(to, length) + block[lane], length);
+                     });
+                   });
   }
 
   const Conv& conv;
@@ -72,7 +79,8 @@ struct Filters {
     Lanes lanes;
     for (Index lane = 0; lane < kLanes; ++lane) {
       const Index output = first_output + lane, filter = swapped ? input : output;
-      const Index channel = (swapped ? output : input) - (grouped ? filter / (weight_.size[0] / conv.groups) * depth : 0);
+      const Index channel =
+          (swapped ? output : input) - (grouped ? filter / (weight_.size[0] / conv.groups) * depth : 0);
       lanes[lane] = output < outputs && channel >= 0 && channel < depth ? (filter * depth + channel) * taps : -1;
     }
     return lanes;
@@ -85,7 +93,8 @@ struct Filters {
     const Index run = !backward && conv.groups == 1 ? count : 1;
     for (Index input = 0; input < count; input += run) {
       const Lanes lanes = find(first_input + input, first_output);
-      for (Index t = 0; t < run * taps; t += kLanes) f(lanes, t, input * taps + t, std::min<Index>(kLanes, run * taps - t));
+      for (Index t = 0; t < run * taps; t += kLanes)
+        f(lanes, t, input * taps + t, std::min<Index>(kLanes, run * taps - t));
     }
   }
 

@@ -44,8 +44,12 @@ class Forward : public Graph {
   bool at_hand(Slot slot) const { return stages_.count(slot) || call_.values(slot); }
 
   Stage* read(Slot slot, const Tensor& tensor) { return call_.program.check(slot, tensor), add<TensorRows>(tensor); }
-  void write(Slot slot, Stage* stage, const Tensor& tensor) { call_.program.check(slot, tensor), add<Writer>(stage, call_.output(tensor)); }
-  Stage* evaluate(Slot like, const Formula& formula) { return is_plain(formula) ? formula[0].rows.get() : add<Pointwise>(shape(like), formula); }
+  void write(Slot slot, Stage* stage, const Tensor& tensor) {
+    call_.program.check(slot, tensor), add<Writer>(stage, call_.output(tensor));
+  }
+  Stage* evaluate(Slot like, const Formula& formula) {
+    return is_plain(formula) ? formula[0].rows.get() : add<Pointwise>(shape(like), formula);
+  }
 
   Stage* rows(Slot slot) {
     if (const auto found = stages_.find(slot); found != stages_.end()) return found->second;
@@ -59,38 +63,48 @@ class Forward : public Graph {
     auto then = [&](const Instruction& next) { return followed(formula(step.source), next); };
     auto fused = [&](const Instruction& next) {
       const Formula before = formula(step.source);
-      auto* stage = is_plain(before) && read_once_.count(step.source) ? dynamic_cast<winograd::Fusing*>(before[0].rows.get()) : nullptr;
+      auto* stage = is_plain(before) && read_once_.count(step.source)
+                        ? dynamic_cast<winograd::Fusing*>(before[0].rows.get())
+                        : nullptr;
       return stage ? (stage->tail.push_back(next), made(stage)) : followed(before, next);
     };
-    return std::visit(Overloads{
-        [&](const BankSpec& bank) {
-          Stage* stage = add<ResidualRows>(bank, call_.values(step.source));
-          require(stage->shape.channels == shape(slot).channels, "the front end has the wrong number of channels");
-          return made(stage);
+    return std::visit(
+        Overloads{
+            [&](const BankSpec& bank) {
+              Stage* stage = add<ResidualRows>(bank, call_.values(step.source));
+              require(stage->shape.channels == shape(slot).channels, "the front end has the wrong number of channels");
+              return made(stage);
+            },
+            [&](const Conv& conv) {
+              return made(convolve(step, conv.method == Method::depthwise ? repeated(step) : rows(step.source), false));
+            },
+            [&](const Pool& pool) {
+              Stage* means = add<Depthwise>(shape(slot), rows(step.source), pool.stencil, false);
+              return pool.count_padding ? made(means) : Formula{{Code::load, means}, rescale_edges(step)};
+            },
+            [&](const Norm&) { return fused(with_affine(Code::affine, call_.normalization(step))); },
+            [&](const Activation& activation) { return fused({Code::activate, {}, 0, activation}); },
+            [&](const Add& sum) { return then({Code::add, rows(sum.other)}); },
+            [&](const Scale& scale) { return then(scaling(step, scale)); },
+            [&](const Moments&) -> Formula { throw std::invalid_argument("statistics are not a feature map"); },
         },
-        [&](const Conv& conv) { return made(convolve(step, conv.method == Method::depthwise ? repeated(step) : rows(step.source), false)); },
-        [&](const Pool& pool) {
-          Stage* means = add<Depthwise>(shape(slot), rows(step.source), pool.stencil, false);
-          return pool.count_padding ? made(means) : Formula{{Code::load, means}, rescale_edges(step)};
-        },
-        [&](const Norm&) { return fused(with_affine(Code::affine, call_.normalization(step))); },
-        [&](const Activation& activation) { return fused({Code::activate, {}, 0, activation}); },
-        [&](const Add& sum) { return then({Code::add, rows(sum.other)}); },
-        [&](const Scale& scale) { return then(scaling(step, scale)); },
-        [&](const Moments&) -> Formula { throw std::invalid_argument("statistics are not a feature map"); },
-    }, step.op);
+        step.op);
   }
 
   // A depthwise convolution's input, with each channel as often as its multiplier says.
   Stage* repeated(const Step& step) { return regrouped(rows(step.source), call_.channels(step.result)); }
-  Stage* regrouped(Stage* stage, Index channels) { return stage->shape.channels == channels ? stage : add<Regroup>(channels, stage); }
+  Stage* regrouped(Stage* stage, Index channels) {
+    return stage->shape.channels == channels ? stage : add<Regroup>(channels, stage);
+  }
 
-  Stage* convolve(const Step& step, Stage* input, bool backward, const winograd::Correlation& correlation = {}, bool read = true) {
+  Stage* convolve(const Step& step, Stage* input, bool backward, const winograd::Correlation& correlation = {},
+                  bool read = true) {
     const Filters& f = call_.filters(step, backward, read);
     const Shape& like = shape(backward ? step.source : step.result);
     const Shape to{f.outputs, like.height, like.width};
     if (f.conv.method == Method::depthwise) return add<Depthwise>(to, input, f.conv.stencil, backward, &f);
-    if (f.conv.method == Method::direct) return PlaneFilter::takes(input, f) ? add<PlaneFilter>(to, input, f) : add<Direct>(to, input, f);
+    if (f.conv.method == Method::direct)
+      return PlaneFilter::takes(input, f) ? add<PlaneFilter>(to, input, f) : add<Direct>(to, input, f);
     require(f.conv.method == Method::winograd, "a wide convolution is a sweep of its own");
     return with_size(f.conv, [&](auto size) {
       return f.conv.shorts ? add<winograd::Winograd<size, true>>(to, input, f, scratch_, correlation)
@@ -103,10 +117,13 @@ class Forward : public Graph {
   // These two are their own adjoints.
   Instruction scaling(const Step& step, const Scale& scale) const {
     const Tensor& mask = call_.values(scale.mask);
-    require(!mask || (mask.size[0] == call_.program.images && mask.size[1] == call_.channels(step.source)), "bad dropout mask");
+    require(!mask || (mask.size[0] == call_.program.images && mask.size[1] == call_.channels(step.source)),
+            "bad dropout mask");
     return {Code::scale, {}, 0, {}, nullptr, scale.factor, mask ? &mask : nullptr};
   }
-  Instruction rescale_edges(const Step& step) const { return {Code::rescale_edges, {}, 0, {}, nullptr, 1, nullptr, &call_.edges(step)}; }
+  Instruction rescale_edges(const Step& step) const {
+    return {Code::rescale_edges, {}, 0, {}, nullptr, 1, nullptr, &call_.edges(step)};
+  }
 
   Call& call_;
   const Index worker_;

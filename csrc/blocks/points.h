@@ -10,7 +10,8 @@ namespace stegfast::winograd {
 
 constexpr int kPoints = 36;
 // The block of a product that stays in registers has up to this many sums, and this many vectors a row.
-constexpr int kSums = kLanes == 16 ? 24 : kBlockRows * kBlockVectors, kVectors = kBlockVectors, kPanel = kVectors * kLanes;
+constexpr int kSums = kLanes == 16 ? 24 : kBlockRows * kBlockVectors, kVectors = kBlockVectors,
+              kPanel = kVectors * kLanes;
 
 // Transformed tiles: [vector of channels][point][tile][lane], with room for one point before the
 // first. The spare floats put neighbouring points, and vectors, on different cache sets.
@@ -19,7 +20,9 @@ struct Points {
   static constexpr Index kPoint = Tiles * kLanes + 16, kVector = (kPoints + 1) * kPoint / 1024 * 1024 + 1024 + 23 * 16;
   static Index size(Index channels) { return ceil_div(channels, kLanes) * kVector; }
 
-  float* at(Index point, Index tile = 0, Index channel = 0) const { return data + channel / kLanes * kVector + point * kPoint + tile * kLanes; }
+  float* at(Index point, Index tile = 0, Index channel = 0) const {
+    return data + channel / kLanes * kVector + point * kPoint + tile * kLanes;
+  }
   Points from(Index tile) const { return {at(0, tile)}; }
 
   float* data;
@@ -73,7 +76,8 @@ ALWAYS_INLINE void accumulate(Sum (&sum)[Rows][Vectors], const float* a, const f
 }
 
 template <int Tiles, class Sum, int Rows, int Vectors>
-__attribute__((noinline)) void convolve_block(const float* a, const float* b, float* c, Index depth, const float* units, const char* ahead) {
+__attribute__((noinline)) void convolve_block(const float* a, const float* b, float* c, Index depth, const float* units,
+                                              const char* ahead) {
   Sum sum[Rows][Vectors] = {};
   do {
     const float *lane = a, *end = a + std::min<Index>(depth, kLanes);
@@ -88,7 +92,8 @@ __attribute__((noinline)) void convolve_block(const float* a, const float* b, fl
 }
 
 template <int Tiles, class Sum, int Rows, int Vectors, bool Add>
-__attribute__((noinline)) void correlate_block(const float* a, const float* b, float* c, Index depth, float unit, const char* ahead) {
+__attribute__((noinline)) void correlate_block(const float* a, const float* b, float* c, Index depth, float unit,
+                                               const char* ahead) {
   Sum sum[Rows][Vectors] = {};
   const float* end = a + depth * kLanes;
   do accumulate<1, Points<Tiles>::kVector>(sum, a, b, ahead), b += kLanes;
@@ -113,15 +118,16 @@ class Multiplier {
 
   // out[tile][column] = the sum over rows of in[tile][row] * weights[row][column].
   // Integer sums are multiplied by their columns' `units`.
-  void convolve(int point, const Points<Tiles>& in, const Panels& weights, const Points<Tiles>& out, const float* units = nullptr) const {
+  void convolve(int point, const Points<Tiles>& in, const Panels& weights, const Points<Tiles>& out,
+                const float* units = nullptr) const {
     const float* panel = weights.at(point);
     for_each_panel(weights.columns, [&](auto vectors, Index column) INLINED {
       static constexpr auto kernels = convolvers<vectors>(std::make_integer_sequence<int, kSums / vectors>());
       const auto [blocks, height, taller] = splits_[vectors - 1];
       for (Index block = 0, tile = 0; block < blocks; ++block) {
         const Index rows = height + (block < taller);
-        kernels[rows - 1](in.at(point, tile), panel, out.at(point, tile, column), weights.rows, units ? units + column : units,
-                          queue_.take(weights.rows * kLanes / 16, panel));
+        kernels[rows - 1](in.at(point, tile), panel, out.at(point, tile, column), weights.rows,
+                          units ? units + column : units, queue_.take(weights.rows * kLanes / 16, panel));
         tile += rows;
       }
       panel += weights.rows * vectors * kLanes;
@@ -131,14 +137,15 @@ class Multiplier {
   // One point's sums[row][column] (+)= the sum over tiles of left[tile][row] * right[tile][column], for
   // whole vectors of rows. The operands are at their point 0.
   template <bool Add>
-  void correlate(const Points<Tiles>& left, const Points<Tiles>& right, const Panels& sums, int point, float unit = 1) const {
+  void correlate(const Points<Tiles>& left, const Points<Tiles>& right, const Panels& sums, int point,
+                 float unit = 1) const {
     const Index depth = std::is_same_v<Sum, Ints> ? ceil_div(tiles_, 2) : tiles_;
     float* to = sums.at(point);
     for_each_panel(sums.columns, [&](auto vectors, Index column) INLINED {
       constexpr int rows = kLanes * vectors <= kSums ? kLanes : kLanes / 2;
       for (Index row = 0; row < sums.rows; row += rows, to += rows * vectors * kLanes) {
-        correlate_block<Tiles, Sum, rows, vectors, Add>(left.at(0, 0, row) + row % kLanes, right.at(0, 0, column), to, depth, unit,
-                                                        queue_.take(depth * kLanes / 16, to));
+        correlate_block<Tiles, Sum, rows, vectors, Add>(left.at(0, 0, row) + row % kLanes, right.at(0, 0, column), to,
+                                                        depth, unit, queue_.take(depth * kLanes / 16, to));
       }
     });
   }
@@ -150,7 +157,8 @@ class Multiplier {
   }
 
   const Index tiles_;
-  std::array<Index, 3> splits_[kVectors];  // by a panel's width: the blocks, their least rows, and how many have one more
+  std::array<Index, 3>
+      splits_[kVectors];  // by a panel's width: the blocks, their least rows, and how many have one more
   PrefetchQueue& queue_ = PrefetchQueue::mine();
 };
 

@@ -41,8 +41,8 @@ enum class Code {
 
 struct Instruction {
   Code code;
-  Reader rows{};    // the operand, or else
-  int place = 0;    // a saved block
+  Reader rows{};  // the operand, or else
+  int place = 0;  // a saved block
   Activation activation{};
   const Affine* affine = nullptr;
   float factor = 1;
@@ -89,8 +89,10 @@ ALWAYS_INLINE void activate_backward(const Activation& a, Vec (&v)[N], Operand u
   switch (a.kind) {
     case Activation::leaky: return each(v, [&](Vec g, int i) INLINED { return u(i) > 0.f ? g : g * slope; });
     case Activation::abs: return each(v, [&](Vec g, int i) INLINED { return u(i) > 0.f ? g : u(i) < 0.f ? -g : zero; });
-    case Activation::clamp: return each(v, [&](Vec g, int i) INLINED { return u(i) >= low ? (u(i) <= high ? g : zero) : zero; });
-    case Activation::hardtanh: return each(v, [&](Vec g, int i) INLINED { return u(i) <= low ? zero : u(i) >= high ? zero : g; });
+    case Activation::clamp:
+      return each(v, [&](Vec g, int i) INLINED { return u(i) >= low ? (u(i) <= high ? g : zero) : zero; });
+    case Activation::hardtanh:
+      return each(v, [&](Vec g, int i) INLINED { return u(i) <= low ? zero : u(i) >= high ? zero : g; });
     case Activation::tanh: return each(v, [&](Vec g, int i) INLINED { return g * (1.f - u(i) * u(i)); });
     case Activation::elu: return each(v, [&](Vec g, int i) INLINED { return u(i) > 0.f ? g : g * (u(i) + slope); });
   }
@@ -105,7 +107,8 @@ class Pointwise final : public Stage {
     saved_ = Buffer(places * kBlock * kLanes);
     for (const Instruction& i : formula) {
       require(!i.rows || i.rows->shape.channels == shape.channels, "an operand has the wrong number of channels");
-      tasks_.push_back({i, saved_ + i.place * kBlock * kLanes, kLanes, i.totals || i.mask ? Buffer::zeros(3 * pitch) : Buffer()});
+      tasks_.push_back(
+          {i, saved_ + i.place * kBlock * kLanes, kLanes, i.totals || i.mask ? Buffer::zeros(3 * pitch) : Buffer()});
     }
   }
 
@@ -120,7 +123,7 @@ class Pointwise final : public Stage {
   struct Task : Instruction {
     float* operand;
     Index step;
-    Buffer lanes;  // a mask; or a row's two sums, and the pivot that `measure` takes them from
+    Buffer lanes;                   // a mask; or a row's two sums, and the pivot that `measure` takes them from
     bool streamed = is_lent(rows);  // from memory, so worth asking for early
   };
 
@@ -186,7 +189,8 @@ class Pointwise final : public Stage {
             if (!counted) break;
             if (x == owned.left) store(t.lanes + 2 * out_step + c, v[0]);
             const Vec pivot = load(t.lanes + 2 * out_step + c);
-            add_sums([&](int i) INLINED { return v[i] - pivot; }, [&](int i) INLINED { return (v[i] - pivot) * (v[i] - pivot); });
+            add_sums([&](int i) INLINED { return v[i] - pivot; },
+                     [&](int i) INLINED { return (v[i] - pivot) * (v[i] - pivot); });
             break;
           }
           case Code::sum:
@@ -194,12 +198,14 @@ class Pointwise final : public Stage {
             break;
           case Code::affine_backward: {
             const Vec mean = load(t.affine->mean + c), scale = load(t.affine->scale + c);
-            if (counted && t.totals) add_sums([&](int i) INLINED { return v[i]; }, [&](int i) INLINED { return v[i] * (u(i) - mean); });
+            if (counted && t.totals)
+              add_sums([&](int i) INLINED { return v[i]; }, [&](int i) INLINED { return v[i] * (u(i) - mean); });
             each(v, [&](Vec g, int) INLINED { return g * scale; });
             break;
           }
           case Code::measure_backward: {
-            const Vec mean = load(t.affine->mean + c), scale = load(t.affine->scale + c), shift = load(t.affine->shift + c);
+            const Vec mean = load(t.affine->mean + c), scale = load(t.affine->scale + c),
+                      shift = load(t.affine->shift + c);
             each(v, [&](Vec g, int i) INLINED { return g + ((u(i) - mean) * scale + shift); });
             break;
           }

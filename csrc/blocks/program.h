@@ -44,7 +44,9 @@ struct Activation {
   float slope, low, high;
 
   // Whether the output alone gives the derivative.
-  bool tells_derivative() const { return kind == hardtanh || kind == tanh || kind == elu || (kind == leaky && slope >= 0); }
+  bool tells_derivative() const {
+    return kind == hardtanh || kind == tanh || kind == elu || (kind == leaky && slope >= 0);
+  }
 };
 struct Add {
   Slot other;

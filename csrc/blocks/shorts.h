@@ -33,8 +33,10 @@ class Largest {
   // Of tile 0, then of tile 1, and so on.
   ALWAYS_INLINE float next() {
     unroll<T::in / 2>([&](auto k) INLINED {
-      if constexpr (decltype(k)::value < kShared) pairs_[k] = pairs_[k + M / 2];
-      else pairs_[k] = in_columns(tile_, 2 * k);
+      if constexpr (decltype(k)::value < kShared)
+        pairs_[k] = pairs_[k + M / 2];
+      else
+        pairs_[k] = in_columns(tile_, 2 * k);
     });
     Ints most = pairs_[0];
     unroll<T::in / 2 - 1>([&](auto k) INLINED { most = higher(most, pairs_[k + 1]); });
@@ -97,8 +99,10 @@ void spread_to_shorts(const TileRun<Spread, M> run, Index tiles, const Points<Ti
 // A weight's gradient is a sum over tiles, which needs one unit for all of them. So each tile of the
 // forward input takes on the unit of its gradient's, and is then rounded in the `batch_unit`.
 template <int M, int Tiles>
-void evaluate_to_shorts(const TileRun<Evaluate<M>, M> run, Index tiles, const Points<Tiles> points, const float* units, float batch_unit) {
-  for (Index t = 0; t < tiles; ++t) to_shorts(run, t, std::min(units[t] / std::max(batch_unit, FLT_MIN), 1e30f), points);
+void evaluate_to_shorts(const TileRun<Evaluate<M>, M> run, Index tiles, const Points<Tiles> points, const float* units,
+                        float batch_unit) {
+  for (Index t = 0; t < tiles; ++t)
+    to_shorts(run, t, std::min(units[t] / std::max(batch_unit, FLT_MIN), 1e30f), points);
 }
 
 // One point's shorts with two tiles in each word, in place of two channels. They go to the spare point.
@@ -131,11 +135,14 @@ inline void weights_to_shorts(Filters& f, int point) {
       most = greater(most, size), total += size;
     }
     // Rounding adds up to a half for each input.
-    const Vec unit = greater(greater(most / kLargestShort, splat(1e-30f)), total / (kLargestSum / kLargestSpread - f.inputs / 2));
+    const Vec unit =
+        greater(greater(most / kLargestShort, splat(1e-30f)), total / (kLargestSum / kLargestSpread - f.inputs / 2));
     const Vec scale = 1.f / unit;
     store(f.units + point * f.pitch + c, unit);
-    auto weights = [&](Index row) INLINED { return row < f.inputs ? rounded(load(from.at(point, row, c)), scale) : Words{}; };
-    for (Index row = 0; row < f.inputs; row += 2) store(to.at(point, row / 2, c), paired(weights(row), weights(row + 1)));
+    auto weights = [&](Index row)
+                       INLINED { return row < f.inputs ? rounded(load(from.at(point, row, c)), scale) : Words{}; };
+    for (Index row = 0; row < f.inputs; row += 2)
+      store(to.at(point, row / 2, c), paired(weights(row), weights(row + 1)));
   }
 }
 

@@ -26,7 +26,8 @@ struct Window {
     return {std::min(top, w.top), std::max(bottom, w.bottom), std::min(left, w.left), std::max(right, w.right)};
   }
   Window within(const Shape& s) const {
-    const Window w{std::max<Index>(top, 0), std::min(bottom, s.height), std::max<Index>(left, 0), std::min(right, s.width)};
+    const Window w{std::max<Index>(top, 0), std::min(bottom, s.height), std::max<Index>(left, 0),
+                   std::min(right, s.width)};
     return w.empty() ? Window{} : w;
   }
 };
@@ -40,7 +41,8 @@ struct Piece {
   Window of(const Shape& s) const {
     auto cut = [](Index side, Index part, Index parts) { return 4 * (ceil_div(side, 4) * part / parts); };
     return Window{cut(s.height, first_band, bands), cut(s.height, last_band, bands), cut(s.width, strip, strips),
-                  cut(s.width, strip + 1, strips)}.within(s);
+                  cut(s.width, strip + 1, strips)}
+        .within(s);
   }
 };
 
@@ -130,7 +132,8 @@ class Stage {
   }
 
   void recycle(Index floor, bool all = false) {
-    for (; !busy_.empty() && (all || busy_.front().y < floor); busy_.pop_front()) idle_.push_back(std::move(busy_.front()));
+    for (; !busy_.empty() && (all || busy_.front().y < floor); busy_.pop_front())
+      idle_.push_back(std::move(busy_.front()));
   }
 
   void clear_margins(Index y) {
@@ -187,7 +190,8 @@ class Graph {
     constexpr Index kStripWidth = 384;
     if (stages_.empty()) return;
     Index lowest = stages_[0]->shape.height, widest = 0;
-    for (const auto& stage : stages_) lowest = std::min(lowest, stage->shape.height), widest = std::max(widest, stage->shape.width);
+    for (const auto& stage : stages_)
+      lowest = std::min(lowest, stage->shape.height), widest = std::max(widest, stage->shape.width);
     const Index strips = ceil_div(widest, kStripWidth), bands = ceil_div(lowest, 4), total = images * strips * bands;
     for (Index band = share.begin(total); band < share.end(total);) {
       const Index first = band % bands, count = std::min(bands - first, share.end(total) - band);

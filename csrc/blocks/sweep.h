@@ -18,7 +18,9 @@ inline void sweep_forward(const Program& program, const Tensors& inputs, const T
     const Step& step = program.steps[0];
     program.check(step.source, inputs(step.source)), program.check(step.result, outputs(step.result));
     return with_size(*conv, [&](auto size) {
-      winograd::Wide<size>(inputs(step.source), call.filters(step, false, false), program.shapes.at(step.result), outputs(step.result)).run(workers);
+      winograd::Wide<size>(inputs(step.source), call.filters(step, false, false), program.shapes.at(step.result),
+                           outputs(step.result))
+          .run(workers);
     });
   }
   call.run([&](Index worker) {
@@ -37,7 +39,8 @@ inline void sweep_forward(const Program& program, const Tensors& inputs, const T
 }
 
 // `values` holds the inputs and the outputs that were kept. Fills `wanted`, whose parameters are contiguous.
-inline void sweep_backward(const Program& program, const Tensors& values, const Tensors& grads, const Tensors& wanted, Index workers) {
+inline void sweep_backward(const Program& program, const Tensors& values, const Tensors& grads, const Tensors& wanted,
+                           Index workers) {
   Call call(program, values, workers);
   for (const auto& [slot, gradient] : wanted)
     if (!program.shapes.count(slot)) std::fill_n(gradient.at(0), gradient.count(), 0.f);
@@ -45,8 +48,10 @@ inline void sweep_backward(const Program& program, const Tensors& values, const 
     const Step& step = program.steps[0];
     program.check(step.source, values(step.source)), program.check(step.result, grads(step.result));
     with_size(*conv, [&](auto size) {
-      winograd::Wide<size>(grads(step.result), call.filters(step, true, false), program.shapes.at(step.source), wanted(step.source),
-                           values(step.source), &call.filters(step, false, false), wanted(conv->weight).at(0)).run(workers);
+      winograd::Wide<size>(grads(step.result), call.filters(step, true, false), program.shapes.at(step.source),
+                           wanted(step.source), values(step.source), &call.filters(step, false, false),
+                           wanted(conv->weight).at(0))
+          .run(workers);
     });
     if (Tensors bias; wanted(conv->bias)) {
       bias[conv->bias] = wanted(conv->bias);

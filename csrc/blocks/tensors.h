@@ -22,7 +22,8 @@ void prefetch_row(const Scalar* row, const Tensor& t, Index pixels) {
 // The rows of a tensor with any strides and type. Channels-last rows of floats are read where they lie.
 class TensorRows final : public Stage {
  public:
-  explicit TensorRows(const Tensor& x) : Stage(shape_of(x), has_packed_rows(x) ? x.size[1] : shape_of(x).pitch()), x_(x) {}
+  explicit TensorRows(const Tensor& x)
+      : Stage(shape_of(x), has_packed_rows(x) ? x.size[1] : shape_of(x).pitch()), x_(x) {}
 
   bool lends() const { return x_.type == Type::float32 && has_packed_rows(x_); }
 
@@ -43,12 +44,14 @@ class TensorRows final : public Stage {
     const Index room = x_.at<Scalar>(x_.size[0] - 1, channels - 1, shape.height - 1, shape.width - 1) - from;
     if (has_packed_rows(x_)) {
       prefetch_row(from, x_, count);
-      if (lends() && !has_margins() && room >= count * step + kOverhang) return borrow(y, reinterpret_cast<const float*>(from));
+      if (lends() && !has_margins() && room >= count * step + kOverhang)
+        return borrow(y, reinterpret_cast<const float*>(from));
       return read_run<T>(from, 1, count * step, claim(y, inside.left));
     }
     float* to = claim(y, inside.left);
     if (next_pixel == 1 && room >= (channels - 1) * next_channel + round_up(count, kLanes)) {
-      transpose(step, count, to, step, [=](Index c, Index x) INLINED { return c < channels ? read<T>(from + c * next_channel + x) : Vec{}; });
+      transpose(step, count, to, step,
+                [=](Index c, Index x) INLINED { return c < channels ? read<T>(from + c * next_channel + x) : Vec{}; });
     } else {
       for (Index x = 0; x < count; ++x) read_run<T>(from + x * next_pixel, next_channel, channels, to + x * step);
     }
@@ -92,7 +95,8 @@ struct Output {
 
 class Writer final : public Stage {
  public:
-  Writer(Stage* input, const Output& out) : Stage(input->shape), input_(input), out_(out.tensor), streaming_(out.streaming) {
+  Writer(Stage* input, const Output& out)
+      : Stage(input->shape), input_(input), out_(out.tensor), streaming_(out.streaming) {
     is_sink = true;
   }
 
@@ -119,7 +123,8 @@ class Writer final : public Stage {
       write_run<T>(to + offset, length, streaming_, [=](Index i) { return load(from + i); });
     };
     if (!has_packed_rows(out_)) {
-      transpose(count, channels, scratch, line_, [=](Index x, Index c) INLINED { return x < count ? load(row + x * step + c) : Vec{}; });
+      transpose(count, channels, scratch, line_,
+                [=](Index x, Index c) INLINED { return x < count ? load(row + x * step + c) : Vec{}; });
       for (Index c = 0; c < channels; ++c) copy(scratch + c * line_, c * out_.stride[1], count);
       return;
     }
@@ -129,7 +134,8 @@ class Writer final : public Stage {
     for (Index first = 0; first < count; first += 64) {
       const Index pixels = std::min<Index>(64, count - first);
       for (Index x = 0; x < pixels; ++x)
-        for (Index c = 0; c < channels; c += kLanes) store(scratch + x * channels + c, load(row + (first + x) * step + c));
+        for (Index c = 0; c < channels; c += kLanes)
+          store(scratch + x * channels + c, load(row + (first + x) * step + c));
       copy(scratch, first * channels, pixels * channels);
     }
   }

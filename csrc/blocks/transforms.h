@@ -46,7 +46,9 @@ struct Spread {
 template <int N>
 struct Evaluate {
   static constexpr int in = N, out = 6;
-  static constexpr float gain(int i) { return i == 0 || i == 5 ? 1 : (power(i < 3 ? a : b, N) - 1) / ((i < 3 ? a : b) - 1); }
+  static constexpr float gain(int i) {
+    return i == 0 || i == 5 ? 1 : (power(i < 3 ? a : b, N) - 1) / ((i < 3 ? a : b) - 1);
+  }
   static ALWAYS_INLINE void apply(const Vec (&c)[N], Vec (&v)[6]) {
     v[0] = c[0], v[5] = c[N - 1];
     unroll<2>([&](auto pair) INLINED {
@@ -89,7 +91,8 @@ ALWAYS_INLINE void transform(Read read, Write write) {
 
 constexpr float point_scale(int y, int x) { return 1 / (kNorm[y] * kNorm[x]); }
 
-// Fills `count` rows of `to` from `first_input` on, for the outputs from `first_output` on. Backward, the taps are flipped.
+// Fills `count` rows of `to` from `first_input` on, for the outputs from `first_output` on. Backward, the taps are
+// flipped.
 template <int R>
 void filters_to_points(const Filters& f, Index first_input, Index count, Index first_output, const Panels& to) {
   Vec taps[kLanes][R * R];
@@ -97,10 +100,10 @@ void filters_to_points(const Filters& f, Index first_input, Index count, Index f
     f.read(first_input, count, first_output + c, taps[0]);
     for (Index i = 0; i < count; ++i) {
       if (f.backward) std::reverse(taps[i], taps[i] + R * R);
+      float* point = to.at(0, first_input + i, c);
       transform<Evaluate<R>>([&](int y, int x) INLINED { return taps[i][R * y + x]; },
-                             [point = to.at(0, first_input + i, c), stride = to.stride](int y, int x, Vec v) mutable INLINED {
-                               store(point, v * point_scale(y, x)), point += stride;
-                             });
+                             [&, stride = to.stride](int y, int x, Vec v)
+                                 INLINED { store(point, v * point_scale(y, x)), point += stride; });
     }
   }
 }
@@ -114,7 +117,8 @@ void points_to_gradient(const Filters& f, Index first_input, Index count, const 
       const Index rows = std::min<Index>(kLanes, count - row);
       for (Index i = 0; i < rows; ++i) {
         const float* from = sums.at(0, row + i, c);
-        transform<Combine<R>>([&](int y, int x) INLINED { return load(from + (6 * y + x) * sums.stride) * point_scale(y, x); },
+        transform<Combine<R>>([&](int y, int x)
+                                  INLINED { return load(from + (6 * y + x) * sums.stride) * point_scale(y, x); },
                               [&](int y, int x, Vec v) INLINED { taps[i][R * R - 1 - (R * y + x)] = v; });
       }
       f.add(first_input + row, rows, c, taps[0], gradient);
@@ -167,7 +171,11 @@ ALWAYS_INLINE void points_to_tile(const Points<Tiles>& points, Index tile, Index
 }
 
 // The zeros before the first row and column that a convolution reads, in its direction.
-inline Index top_padding(const Filters& f) { return f.backward ? f.conv.stencil.rows - 1 - f.conv.stencil.top : f.conv.stencil.top; }
-inline Index left_padding(const Filters& f) { return f.backward ? f.conv.stencil.columns - 1 - f.conv.stencil.left : f.conv.stencil.left; }
+inline Index top_padding(const Filters& f) {
+  return f.backward ? f.conv.stencil.rows - 1 - f.conv.stencil.top : f.conv.stencil.top;
+}
+inline Index left_padding(const Filters& f) {
+  return f.backward ? f.conv.stencil.columns - 1 - f.conv.stencil.left : f.conv.stencil.left;
+}
 
 }  // namespace stegfast::winograd

@@ -20,7 +20,8 @@ class Wide {
   Wide(const Tensor& x, const Filters& f, const Shape& shape, const Tensor& out, const Tensor& forward_input = {},
        const Filters* forward = nullptr, float* gradient = nullptr)
       : x_(x), out_(out), forward_input_(forward_input), f_(f), forward_(forward), gradient_(gradient), shape_(shape) {
-    require(!out || (has_packed_rows(out) && out.type == Type::float32), "a wide convolution writes channels-last float32");
+    require(!out || (has_packed_rows(out) && out.type == Type::float32),
+            "a wide convolution writes channels-last float32");
   }
 
   void run(Index workers) const {
@@ -77,15 +78,18 @@ class Wide {
     for (Index c = 0; c < f_.inputs; c += kLanes) queue.add(spread.at(point % kPoints, 0, c), 0, tiles * sizeof(Vec));
   }
 
-  void correlate(const Batch& spread, const Batch& evaluated, Index tiles, Index first, Index width, float* memory) const {
+  void correlate(const Batch& spread, const Batch& evaluated, Index tiles, Index first, Index width,
+                 float* memory) const {
     const Panels sums(round_up(width, kLanes), f_.inputs, memory);
     const Multiplier<kBatch, Vec> multiplier(tiles);
     for (int point = 0; point < kPoints; ++point)
-      prefetch(point + 1, spread, tiles, sums), multiplier.template correlate<false>({evaluated.at(point)}, {spread.at(point)}, sums, point);
+      prefetch(point + 1, spread, tiles, sums),
+          multiplier.template correlate<false>({evaluated.at(point)}, {spread.at(point)}, sums, point);
     points_to_gradient<R>(*forward_, first, width, sums, gradient_);
   }
 
-  void convolve(const Batch& spread, const Chunk& tiles, Index first, Index width, float* memory, const Batch& products) const {
+  void convolve(const Batch& spread, const Chunk& tiles, Index first, Index width, float* memory,
+                const Batch& products) const {
     const Panels weights(f_.inputs, width, memory);
     for (Index input = 0; input < f_.inputs; input += kLanes)
       filters_to_points<R>(f_, input, std::min<Index>(kLanes, f_.inputs - input), first, weights);

@@ -41,7 +41,12 @@ class Winograd final : public Fusing {
 
  public:
   Winograd(const Shape& shape, Stage* input, const Filters& f, Scratch& scratch, const Correlation& correlation = {})
-      : Fusing(shape), input_(input), forward_input_(correlation.input), f_(f), scratch_(scratch), correlation_(correlation) {
+      : Fusing(shape),
+        input_(input),
+        forward_input_(correlation.input),
+        f_(f),
+        scratch_(scratch),
+        correlation_(correlation) {
     is_sink = correlation.input;
   }
 
@@ -54,7 +59,8 @@ class Winograd final : public Fusing {
   Window open_inputs() override {
     tiled_ = inside.aligned(M), across_ = tiled_.width() / M;
     band_ = std::min(M * std::max<Index>(kBatch / across_, 1), tiled_.height());
-    input_.open({tiled_.top - top_, tiled_.bottom - top_ + R - 1, tiled_.left - left_, tiled_.right - left_ + R - 1}, band_ + R - 1);
+    input_.open({tiled_.top - top_, tiled_.bottom - top_ + R - 1, tiled_.left - left_, tiled_.right - left_ + R - 1},
+                band_ + R - 1);
     if (is_sink) forward_input_.open(counted_ = owned.aligned(M), band_);
     if (is_sink && !memory_) memory_ = Buffer::zeros(sums_.size()), sums_.data = memory_;
     return tiled_;
@@ -64,7 +70,8 @@ class Winograd final : public Fusing {
     const Index y = first_row / M * M, rows = std::min(band_, tiled_.bottom - y), tiles = rows / M * across_;
     // Upstream work comes first and in one go, since it may need the scratch.
     input_.at(std::min(y + rows - top_ + R - 1, input_->shape.height) - 1, tiled_.left - left_);
-    if (const Index end = std::min(y + rows, owned.bottom); is_sink && end > owned.top) forward_input_.at(end - 1, owned.left);
+    if (const Index end = std::min(y + rows, owned.bottom); is_sink && end > owned.top)
+      forward_input_.at(end - 1, owned.left);
     out_rows_.clear();
     for (Index i = 0; i < rows && is_read(); ++i) out_rows_.push_back(claim(y + i, tiled_.left));
 
@@ -77,7 +84,9 @@ class Winograd final : public Fusing {
       const Tiles part{y, first, std::min(batch, tiles - first)};
       to_points(part, spread, products);
       multiply(part.count, spread, products);
-      if (is_read()) for_each_run(part, [&](Index top, Index x, Index tile, Index run) { combine(products, tile, run, top - y, x); });
+      if (is_read())
+        for_each_run(part,
+                     [&](Index top, Index x, Index tile, Index run) { combine(products, tile, run, top - y, x); });
     }
     return y + rows - first_row;
   }
@@ -90,9 +99,9 @@ class Winograd final : public Fusing {
   // Calls f(y, x, index in the batch, count) for each run of tiles that lie side by side.
   template <class F>
   ALWAYS_INLINE void for_each_run(const Tiles& tiles, F f) const {
-    for_each_segment({0, 0, tiles.first, tiles.count}, across_, [&](Index tile, Index row, Index column, Index run) INLINED {
-      f(tiles.y + M * row, tiled_.left + M * column, tile, run);
-    });
+    for_each_segment({0, 0, tiles.first, tiles.count}, across_,
+                     [&](Index tile, Index row, Index column, Index run)
+                         INLINED { f(tiles.y + M * row, tiled_.left + M * column, tile, run); });
   }
 
   // Calls f(run, index in the batch, count) for the forward input's tiles that belong to this piece.
@@ -100,14 +109,16 @@ class Winograd final : public Fusing {
   ALWAYS_INLINE void for_each_counted(const Tiles& tiles, F f) const {
     for_each_run(tiles, [&](Index y, Index x, Index tile, Index run) {
       const Index begin = std::max<Index>((counted_.left - x) / M, 0), end = std::min((counted_.right - x) / M, run);
-      if (counted_.has_row(y) && begin < end) f(TileRun<Evaluate<M>, M>(forward_input_, y, x + M * begin), tile + begin, end - begin);
+      if (counted_.has_row(y) && begin < end)
+        f(TileRun<Evaluate<M>, M>(forward_input_, y, x + M * begin), tile + begin, end - begin);
     });
   }
 
   void to_points(const Tiles& tiles, const Batch& spread, const Batch& evaluated) {
     for_each_run(tiles, [&](Index y, Index x, Index tile, Index count) {
       const TileRun<Spread, M> run(input_, y - top_, x - left_);
-      Integer ? spread_to_shorts(run, count, spread.from(tile), units_ + tile) : to_floats(run, count, spread.from(tile));
+      Integer ? spread_to_shorts(run, count, spread.from(tile), units_ + tile)
+              : to_floats(run, count, spread.from(tile));
     });
     if (!is_sink) return;
     Index counted = 0;
@@ -122,7 +133,8 @@ class Winograd final : public Fusing {
       for (Index c = 0; c < pitch; c += kLanes) std::fill_n(evaluated.at(point, 0, c), tiles.count * kLanes, 0.f);
     batch_unit_ = most / (kLargestSum / kLargestSpread / kBatch);
     for_each_counted(tiles, [&](const auto& run, Index tile, Index count) {
-      Integer ? evaluate_to_shorts(run, count, evaluated.from(tile), units_ + tile, batch_unit_) : to_floats(run, count, evaluated.from(tile));
+      Integer ? evaluate_to_shorts(run, count, evaluated.from(tile), units_ + tile, batch_unit_)
+              : to_floats(run, count, evaluated.from(tile));
     });
   }
 
@@ -132,11 +144,13 @@ class Winograd final : public Fusing {
     for (int point = 0; point < kPoints; ++point) {
       if (is_sink && Integer) {
         const float unit = batch_unit_ * Evaluate<M>::gain(point / 6) * Evaluate<M>::gain(point % 6);
-        multiplier.template correlate<true>(pair_tiles(products, point, tiles, pitch), pair_tiles(spread, point, tiles, f_.inputs), sums_, point, unit);
+        multiplier.template correlate<true>(pair_tiles(products, point, tiles, pitch),
+                                            pair_tiles(spread, point, tiles, f_.inputs), sums_, point, unit);
       } else if (is_sink) {
         multiplier.template correlate<true>({products.at(point)}, {spread.at(point)}, sums_, point);
       }
-      if (is_read()) multiplier.convolve(point, spread, weights_, products, Integer ? f_.units + point * pitch : nullptr);
+      if (is_read())
+        multiplier.convolve(point, spread, weights_, products, Integer ? f_.units + point * pitch : nullptr);
     }
   }
 
@@ -150,7 +164,9 @@ class Winograd final : public Fusing {
       for (Index c = 0; c < step; c += kLanes) {
         const Vec bias = load(biases + c), unit = splat(units_[first + t]);
         Vec v[M * M];
-        points_to_tile<M>(points, first + t, c, [&](int i, int j, Vec sum) INLINED { v[M * i + j] = Integer ? sum * unit + bias : sum + bias; });
+        points_to_tile<M>(points, first + t, c, [&](int i, int j, Vec sum) INLINED {
+          v[M * i + j] = Integer ? sum * unit + bias : sum + bias;
+        });
         for (const Instruction* next = begin; next != end; ++next)
           next->code == Code::affine ? map(*next->affine, c, v) : activate(next->activation, v);
         unroll<M * M>([&](auto k) INLINED { store(rows[k / M] + (M * t + k % M) * step + c, v[k]); });

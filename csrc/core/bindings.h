@@ -14,7 +14,11 @@ namespace py = pybind11;
 inline std::array<PyObject*, 5> dtypes;  // torch's, in the order of Type
 
 // An attribute's name, made once.
-#define NAME(text) ([] { static PyObject* const name = PyUnicode_InternFromString(text); return py::handle(name); }())
+#define NAME(text)                                                  \
+  ([] {                                                             \
+    static PyObject* const name = PyUnicode_InternFromString(text); \
+    return py::handle(name);                                        \
+  }())
 #define FIELD(type, record, name) (record.attr(NAME(#name)).template cast<type>())
 
 inline Tensor tensor(py::handle object) {
@@ -59,7 +63,8 @@ inline std::vector<std::string> instruction_sets() {
 inline void bind_core(py::module_& m) {
   const py::module_ torch = py::module_::import("torch");
   int type = 0;
-  for (const char* name : {"uint8", "float16", "bfloat16", "float32", "float64"}) dtypes[type++] = torch.attr(name).ptr();
+  for (const char* name : {"uint8", "float16", "bfloat16", "float32", "float64"})
+    dtypes[type++] = torch.attr(name).ptr();
   m.def("instruction_sets", instruction_sets);
   m.def("has_pair_products", has_pair_products);
   m.def("use_thread_pool", [](std::uintptr_t address) { parallel_for = reinterpret_cast<ParallelFor>(address); });

@@ -57,12 +57,15 @@ ALWAYS_INLINE void multiply_block(const Product& p, Index row, Index column) {
 }
 
 template <bool Add, int Rows, int Vectors = kBlockVectors>
-__attribute__((noinline)) void multiply_rows(const Product product, Index first, Index end, Index column, Index columns) {
+__attribute__((noinline)) void multiply_rows(const Product product, Index first, Index end, Index column,
+                                             Index columns) {
   PrefetchQueue& queue = PrefetchQueue::mine();
   // About what memory delivers while a block is computed.
-  const Index lines = product.count ? std::min<Index>(product.count * product.terms->depth * kLanes * Vectors / 48, 32) : 0;
+  const Index lines =
+      product.count ? std::min<Index>(product.count * product.terms->depth * kLanes * Vectors / 48, 32) : 0;
   for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes)
-    for (Index row = first; row < end; row += Rows) queue.fetch(lines), multiply_block<Add, Rows, Vectors>(product, row, column);
+    for (Index row = first; row < end; row += Rows)
+      queue.fetch(lines), multiply_block<Add, Rows, Vectors>(product, row, column);
   if constexpr (Vectors > 1)
     if (column < columns) multiply_rows<Add, Rows, Vectors / 2>(product, first, end, column, columns);
 }
@@ -72,7 +75,8 @@ __attribute__((noinline)) void multiply_rows(const Product product, Index first,
 template <bool Add = false>
 void multiply(const Product& p, Index rows, Index columns) {
   columns = round_up(columns, kLanes);
-  const int blocks = ceil_div(rows, kBlockRows), height = int(rows) / blocks, taller = int(rows) % blocks * (height + 1);
+  const int blocks = ceil_div(rows, kBlockRows), height = int(rows) / blocks,
+            taller = int(rows) % blocks * (height + 1);
   unroll<kBlockRows>([&](auto i) INLINED {
     if (height == i && taller) multiply_rows<Add, i + 1>(p, 0, taller, 0, columns);
     if (height == i + 1) multiply_rows<Add, i + 1>(p, taller, rows, 0, columns);
@@ -81,8 +85,8 @@ void multiply(const Product& p, Index rows, Index columns) {
 
 // sums[i][j] += a[i] * b[j] lane by lane, summed along rows of `length` that are `pitch` apart.
 // Adding up each sum's lanes would give a b^T, with neither operand transposed.
-inline void add_inner_products(const float* a, Index a_rows, const float* b, Index b_rows, Index pitch,
-                               Index length, float* sums) {
+inline void add_inner_products(const float* a, Index a_rows, const float* b, Index b_rows, Index pitch, Index length,
+                               float* sums) {
   constexpr int kA = kBlockRows * kBlockVectors > 12 ? 5 : 2, kB = 5;
   PrefetchQueue& queue = PrefetchQueue::mine();
   for (Index i = 0; i < a_rows; i += kA) {

@@ -16,8 +16,9 @@ inline BankSpec bank_spec(py::handle bank, py::handle weight, py::handle bias) {
           FIELD(Index, bank, channels),
           Truncation(FIELD(int, bank, activation)),
           FIELD(double, bank, threshold),
-          {w ? w.size[1] : 1, w ? w.size[2] : 5, w ? w.size[3] : 5, FIELD(Index, margins, top), FIELD(Index, margins, bottom),
-           FIELD(Index, margins, left), FIELD(Index, margins, right), FIELD(bool, bank, reflect)},
+          {w ? w.size[1] : 1, w ? w.size[2] : 5, w ? w.size[3] : 5, FIELD(Index, margins, top),
+           FIELD(Index, margins, bottom), FIELD(Index, margins, left), FIELD(Index, margins, right),
+           FIELD(bool, bank, reflect)},
           w,
           floats(bias)};
 }
