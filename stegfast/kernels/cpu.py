@@ -90,7 +90,7 @@ def residuals_backward(
         sums = x.new_zeros(workers, weight.shape[0], weight.shape[1:].numel() + 1, dtype=torch.float64)
     if grad.numel():
         _native.residuals_backward(bank, x, as_taps(weight), as_taps(bias), grad, x_grad, sums, workers)
-    return x_grad, None if sums is None else sums.sum(0)
+    return x_grad, None if sums is None else sums[0] if workers == 1 else sums.sum(0)
 
 
 @lru_cache(maxsize=1024)

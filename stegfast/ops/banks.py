@@ -16,7 +16,7 @@ def filter_given(
 ) -> Tensor:
     """`reference.residuals`, for filters that take all of the image's planes together."""
     assert weight is not None
-    on_cpu = backends.resolve(x, dtype) == "cpu"
+    on_cpu = weight.shape[1] > 1 and backends.resolve(x, dtype) == "cpu"  # one plane needs no choice
     kernel = bank_kernel(bank, weight.shape, forced=backends.choice.name != "auto") if on_cpu else "front"
     if kernel != "sweep":
         return (residuals if kernel == "front" else reference.residuals)(

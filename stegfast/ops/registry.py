@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence, Set
 from itertools import compress
+from operator import not_
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from ..spec.codec import flatten, record, unflatten
 
 Kernel = Callable[..., Sequence[Tensor]]  # (settings, *tensors)
 Tensors = Sequence[Tensor | None]
+_PLAIN = Tensor, torch.nn.Parameter
 
 # torch.library.custom_op would be shorter, but its first call spends over a second importing dynamo.
 _library = torch.library.Library("stegfast", "DEF")
@@ -98,23 +100,19 @@ def _differentiable(name: str, op: Any, run: Kernel, derivative: Derivative) -> 
     backward_op = register(f"{name}_backward", derivative.run, derivative.fake)
 
     def save(ctx: Any, settings: Any, tensors: Tensors, outputs: Sequence[Tensor]) -> None:
-        wanted = {i for i, t in enumerate(tensors) if t is not None and t.requires_grad}
-        ctx.settings, ctx.inputs = settings, range(len(tensors))
-        ctx.sources = (
-            [wanted & each for each in derivative.depends(settings)] if derivative.depends else [wanted]
-        )
-        ctx.mark_non_differentiable(
-            *(out for out, sources in zip(outputs, ctx.sources, strict=True) if not sources)
-        )
-        ctx.set_materialize_grads(False)
+        ctx.wanted = Wanted(settings, tuple([t is not None and t.requires_grad for t in tensors]))
         ctx.save_for_backward(*tensors, *derivative.keep(settings, outputs))
+        if derivative.depends:
+            ctx.sources = [{i for i in each if ctx.wanted.inputs[i]} for each in derivative.depends(settings)]
+            ctx.mark_non_differentiable(*compress(outputs, map(not_, ctx.sources)))
+            ctx.set_materialize_grads(False)
 
     def differentiate(ctx: Any, grads: Tensors) -> list[Tensor | None]:
-        reached = set().union(
-            *(each for grad, each in zip(grads, ctx.sources, strict=True) if grad is not None)
-        )
-        wanted = Wanted(ctx.settings, tuple(i in reached for i in ctx.inputs))
-        found = iter(backward_op(wanted, *grads, *ctx.saved_tensors) if reached else ())
+        wanted = ctx.wanted
+        if derivative.depends:
+            reached = set().union(*compress(ctx.sources, (grad is not None for grad in grads)))
+            wanted = wanted._replace(inputs=tuple(i in reached for i in range(len(wanted.inputs))))
+        found = iter(backward_op(wanted, *grads, *ctx.saved_tensors) if any(wanted.inputs) else ())
         return [next(found) if needed else None for needed in wanted.inputs]
 
     def forward(ctx: Any, settings: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
@@ -160,4 +158,7 @@ def is_plain_call(tensors: Tensors) -> bool:
     """
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
-    return all(t is None or (type(t) in (Tensor, torch.nn.Parameter) and not t.is_neg()) for t in tensors)
+    for t in tensors:  # noqa: SIM110 (a generator would cost as much as the test)
+        if t is not None and (type(t) not in _PLAIN or t.is_neg()):
+            return False
+    return True

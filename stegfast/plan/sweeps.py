@@ -102,17 +102,20 @@ class Cutter:
         return [step for step in self.draft.steps if step in needed]
 
     def _repeats(self, step: Step) -> bool:
-        """Whether a later sweep computes this again, so that measuring its statistics stores nothing more."""
-        measured = any(isinstance(reader.op, Moments) for reader in self.readers[step.result])
-        before = self.makers.get(step.source)
+        """Whether a later sweep computes this again, from the image or from a map that is stored anyway."""
         if step.result in self.apart or step.result in self.draft.outputs:
             return False
-        if isinstance(step.op, Activation):
-            stored = before is None or (
-                _is_costly(before) and self.mode.differentiated and not step.op.tells_derivative()
-            )
-            return measured and (stored or _is_cheap(self.makers[step.source]))
-        return _is_cheap(step)
+        if not isinstance(step.op, Norm | Activation):
+            return _is_cheap(step)
+        before = self.makers.get(step.source)
+        if before is not None and self._repeats(before):
+            return True
+        measured = any(isinstance(reader.op, Moments) for reader in self.readers[step.result])
+        if not (measured and isinstance(step.op, Activation)):
+            return False
+        return before is None or (
+            _is_costly(before) and self.mode.differentiated and not step.op.tells_derivative()
+        )
 
     def _sweep(self, steps: list[Step], wanted: set[Slot]) -> Run:
         level = max(self.levels[step.result] for step in steps)
