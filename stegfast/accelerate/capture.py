@@ -100,7 +100,7 @@ class Accelerated:
         raise AttributeError(name)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_traced():
+        if torch.compiler.is_compiling() or _is_traced(*arguments, *keywords.values()):
             forward = self.replaced or partial(
                 type(self.model).forward, self.model
             )  # Dynamo cannot bind a method
@@ -121,11 +121,11 @@ class Accelerated:
         return replica
 
 
-def _is_traced() -> bool:
+def _is_traced(*arguments: Any) -> bool:
     """Other tracers and transforms get the model as it was written."""
     return (
         torch.jit.is_tracing()
-        or fx._symbolic_trace._is_fx_tracing_flag
+        or any(isinstance(argument, fx.Proxy) for argument in arguments)
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
