@@ -85,7 +85,7 @@ def residuals(
             maps += [group.amin(1, keepdim=True), group.amax(1, keepdim=True)]
     out = torch.cat(maps, 1) if bank.minmax else linear
     if bank.activation == spec.TLU:
-        out = out.clamp(-bank.threshold, bank.threshold)
+        out = clamp(out, -bank.threshold, bank.threshold)
     if bank.activation == spec.TANH:
         out = bank.threshold * out.tanh()
     if out.shape[1] < bank.channels:
@@ -185,13 +185,20 @@ def average(x: Tensor, pool: steps.Pool) -> Tensor:
     return average(x, counted) / average(x.new_ones(1, *x.shape[-2:]), counted)
 
 
+def clamp(x: Tensor, low: float, high: float) -> Tensor:
+    """Its gradient passes on the bounds, whichever torch is installed."""
+    if steps.TORCH_CLAMP == "clamp":
+        return x.clamp(low, high)
+    return torch.where((x < low) | (x > high), x.clamp(low, high), x)
+
+
 def activate(x: Tensor, op: steps.Activation) -> Tensor:
     if op.kind == "leaky_relu":
         return F.leaky_relu(x, op.slope)
     if op.kind == "elu":
         return F.elu(x, op.slope)
     if op.kind == "clamp":
-        return x.clamp(op.low, op.high)
+        return clamp(x, op.low, op.high)
     if op.kind == "hardtanh":
         return F.hardtanh(x, op.low, op.high)
     return getattr(torch, op.kind)(x)

@@ -219,6 +219,12 @@ def test_integer_responses_on_a_kink_get_torchs_gradient(instruction_set, kink):
     assert not compare(stegfast.accelerate(model), model, torch.randint(3, (2, 1, 9, 9)).float())
 
 
+def test_a_clamps_bound_gets_this_torchs_gradient():
+    model = stegfast.accelerate(Net(lambda net, x: net.front(x).clamp(-2, 2)))
+    model.front.weight.detach().random_(-1, 2), model.front.bias.detach().zero_()
+    assert not compare(model, model, torch.randint(3, (2, 1, 9, 9)).float())
+
+
 def test_it_is_the_same_model_and_its_copies_are_accelerated_too():
     model, x = Net(plain).eval(), torch.randn(1, 1, 8, 8)
     keys, parameters, expected = list(model.state_dict()), list(model.parameters()), model(x)

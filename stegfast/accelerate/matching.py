@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..spec import Padding
-from ..spec.steps import Activation, Add, Conv, Norm, Op, Pool, Scale, Stencil
+from ..spec.steps import TORCH_CLAMP, Activation, Add, Conv, Norm, Op, Pool, Scale, Stencil
 
 MAX_POOL = 8  # past this side, a pool is a global average in disguise
 KERNEL_TYPES = torch.float32, torch.bfloat16, torch.float16
@@ -134,7 +134,11 @@ def _elu(input: Node, alpha: Any = 1.0, inplace: bool = False) -> Match:
 
 def _clamp(input: Node, min: Any = None, max: Any = None) -> Match:
     return _activation(
-        input, False, "clamp", low=-math.inf if min is None else min, high=math.inf if max is None else max
+        input,
+        False,
+        TORCH_CLAMP,
+        low=-math.inf if min is None else min,
+        high=math.inf if max is None else max,
     )
 
 

@@ -20,7 +20,7 @@ class TLU(nn.Module):
         self.threshold = threshold
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.clamp(-self.threshold, self.threshold)
+        return reference.clamp(x, -self.threshold, self.threshold)
 
     def extra_repr(self) -> str:
         return str(self.threshold)

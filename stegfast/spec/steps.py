@@ -7,11 +7,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from .codec import record
 from .front import Bank, Padding, Shape
 
 Slot = int  # a tensor's number
 Pair = int | Sequence[int]
+
+# "clamp" passes a gradient on its bounds, and "hardtanh" does not. torch's clamp changed sides in 2.14.
+TORCH_CLAMP = "hardtanh" if torch.__version__ >= "2.14.0.dev0" else "clamp"
 
 
 def _pair(value: Pair) -> tuple[int, int]:
