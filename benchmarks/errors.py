@@ -10,12 +10,12 @@ import torch
 from PIL import Image, ImageFilter, ImageOps
 
 import stegfast
-from stegfast.data.embedding import ALGORITHMS, embed_one
 from stegfast.data.images import list_images, read_gray
 from stegfast.data.mixture import grainier, through_jpeg
 from stegfast.detection.evidence import Evidence, Unjudgeable
 from stegfast.detection.tiling import Scanner
 from stegfast.detection.verdicts import limits_of
+from stegfast.embedding import ALGORITHMS, embed_one
 
 from .measure import table
 

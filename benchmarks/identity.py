@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from stegfast.data.embedding import embed_one
 from stegfast.data.identity import identify, photographs, recognised
 from stegfast.data.images import list_images, open_image
 from stegfast.data.mixture import through_jpeg
+from stegfast.embedding import embed_one
 
 from .measure import table
 

@@ -5,8 +5,7 @@ __version__ = "0.1.0"
 from . import filters, functional, models, reference
 from .accelerate import accelerate, explain
 from .backends import backend
-from .data.distortion import costs
-from .data.embedding import embed
+from .embedding import costs, embed
 from .layers import TLU, ConvBlock, ConvStack, FilterBank, JointResiduals, SpatialPyramidPool, SRMResiduals
 from .models.storage import load, save
 

@@ -22,7 +22,7 @@ import typer
 from typer import Argument, Option
 
 from . import __version__, backends, failures, files, models
-from .data.embedding import ALGORITHMS
+from .embedding import ALGORITHMS
 from .kernels import cpu
 from .models.storage import SHIPPED, locate
 

@@ -12,12 +12,12 @@ from PIL import Image
 import stegfast
 from stegfast import demo
 from stegfast.data import audit, images, keys
-from stegfast.data.embedding import change, change_probabilities
 from stegfast.data.folders import embed_folder, prepare
 from stegfast.data.images import list_images, read_gray, write_gray
 from stegfast.data.pairs import Pairs
 from stegfast.data.sources import Source
 from stegfast.data.splits import split
+from stegfast.embedding import change, change_probabilities
 
 from .common import photographs
 

@@ -15,12 +15,12 @@ from PIL import Image, ImageFile
 
 import stegfast
 from stegfast import demo
-from stegfast.data.embedding import fingerprint
 from stegfast.data.images import read_gray, write_gray
 from stegfast.data.mixture import grainier
 from stegfast.detection import calibrate, detect, exhibits, heatmaps, verdicts
 from stegfast.detection.evidence import Evidence
 from stegfast.detection.tiling import Scanner
+from stegfast.embedding import fingerprint
 from stegfast.models.storage import SHIPPED
 
 from .test_data import cut_off, deep_colour_png

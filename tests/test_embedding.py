@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import stegfast
-from stegfast.data import distortion
-from stegfast.data.embedding import ALGORITHMS, change_probabilities
+from stegfast.embedding import ALGORITHMS, change_probabilities, distortion
 from stegfast.progress import in_threads
 
 from .common import photographs

@@ -5,11 +5,11 @@ from collections import Counter
 import pytest
 import torch
 
-from stegfast.data.embedding import fingerprint
 from stegfast.data.folders import prepare
 from stegfast.data.images import read_gray, write_gray
 from stegfast.data.mixture import Mixture, resized
 from stegfast.data.sources import Source
+from stegfast.embedding import fingerprint
 from stegfast.training import evaluate, train
 
 from .common import photographs

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from ..embedding import fingerprint
 from ..files import StrPath
 from ..progress import in_threads
 from . import keys
-from .embedding import fingerprint
 from .identity import Identity, identify, photographs
 from .images import Picture, list_images, read_picture
 

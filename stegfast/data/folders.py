@@ -9,10 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from .. import failures, files
+from ..embedding import resolve_seed
 from ..files import StrPath
 from ..progress import console, in_threads
 from ..spec import check_choice
-from .embedding import resolve_seed
 from .images import list_images, named_as_image, open_image, upright_gray, write_gray
 from .sources import Source, some
 

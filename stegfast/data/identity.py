@@ -21,7 +21,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .embedding import fingerprint
+from ..embedding import fingerprint
 
 # Cards store signatures, so these six are part of the weights format.
 ANGLES = 32

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageFilter
 from torch import Tensor
 
-from .embedding import check_payload
+from ..embedding import check_payload
 from .sources import Source
 
 Random = np.random.Generator

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import devices
+from ..embedding import change
 from ..progress import in_threads
-from .embedding import change
 from .sources import Source
 from .spool import Spool
 

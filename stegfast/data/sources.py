@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..embedding import change_probabilities, check_payload, embed_one
 from ..files import StrPath
-from .embedding import change_probabilities, check_payload, embed_one
 from .images import Picture, list_images, read_picture
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.embedding import embed_one
 from ..devices import without_tf32
+from ..embedding import embed_one
 from .tiling import Scanner
 
 FLAT = 0.05  # an image is flat if a smaller share of its pixels differ from their neighbours

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from ..data import audit, splits
-from ..data.embedding import fingerprint
 from ..data.identity import Identity, identify, photographs
 from ..data.images import Picture
 from ..data.mixture import Mixture, resized
 from ..data.seen import USES, remembered, seen
 from ..data.sources import Source, naming, some
 from ..data.spool import Spool
+from ..embedding import fingerprint
 from ..models import Network
 from ..progress import console, in_threads
 from .settings import Contents, Settings

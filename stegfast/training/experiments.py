@@ -11,9 +11,9 @@ import numpy as np
 
 from .. import files
 from ..backends import choose_device
-from ..data.embedding import fingerprint
 from ..data.images import Picture
 from ..data.sources import Source
+from ..embedding import fingerprint
 from ..models import create
 from ..models.storage import load
 from ..progress import console, in_threads
