@@ -5,7 +5,7 @@ __version__ = "0.1.0"
 from . import filters, functional, models, reference
 from .accelerate import accelerate, explain
 from .backends import backend
-from .embedding import costs, embed
+from .embedding import change_probabilities, costs, embed
 from .layers import TLU, ConvBlock, ConvStack, FilterBank, JointResiduals, SpatialPyramidPool, SRMResiduals
 from .models.storage import load, save
 
@@ -19,6 +19,7 @@ __all__ = [
     "SpatialPyramidPool",
     "accelerate",
     "backend",
+    "change_probabilities",
     "costs",
     "embed",
     "explain",

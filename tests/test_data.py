@@ -17,7 +17,7 @@ from stegfast.data.images import list_images, read_gray, write_gray
 from stegfast.data.pairs import Pairs
 from stegfast.data.sources import Source
 from stegfast.data.splits import split
-from stegfast.embedding import change, change_probabilities
+from stegfast.embedding import chance_map, change
 
 from .common import photographs
 
@@ -160,7 +160,7 @@ def test_check_finds_another_tools_fixed_key(tmp_path, algorithm):
 def test_check_pools_the_evidence_of_small_pairs(tmp_path, algorithm, shared):
     for i, cover in enumerate(demo.tiles("gravel", 64)[:60, 0]):
         draws = np.random.default_rng(0 if shared else i).random(cover.shape)
-        stego = change(cover.numpy(), change_probabilities(cover, algorithm, 0.1).numpy(), draws)
+        stego = change(cover, *[chance_map(cover, algorithm, 0.1)] * 2, torch.from_numpy(draws)).numpy()
         write_gray(cover, tmp_path / "covers" / f"{i}.png")
         write_gray(torch.from_numpy(stego), tmp_path / "stegos" / f"{i}.png")
     named = audit.check(tmp_path / "covers", tmp_path / "stegos").faults.get(audit.KEY_REUSE, [])

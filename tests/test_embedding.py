@@ -1,5 +1,6 @@
 """Costs and embedding, against conseal and the definitions."""
 
+import hashlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,16 @@ import pytest
 import torch
 
 import stegfast
-from stegfast.embedding import ALGORITHMS, change_probabilities, distortion
+from stegfast.data.pairs import Pairs
+from stegfast.data.sources import Source
+from stegfast.embedding import ALGORITHMS, chance_map, distortion, embed_one, interface
 from stegfast.progress import in_threads
 
 from .common import photographs
 
-ADAPTIVE = ["wow", "s-uniward", "hill"]
+GIBBS = ["wow", "s-uniward", "hill"]
+ADAPTIVE = [*GIBBS, "mipod"]
+FLAT = torch.full((1, 1, 32, 32), 90, dtype=torch.uint8)
 
 
 def saturated(height, width):
@@ -23,7 +28,13 @@ def saturated(height, width):
     return cover
 
 
-@pytest.mark.parametrize("algorithm", ADAPTIVE)
+def bits(plus, minus):
+    """Each image's entropy, in bits a sample."""
+    chances = torch.stack([plus, minus, 1 - plus.double() - minus]).clamp_min(0)
+    return (torch.special.entr(chances).sum(0).mean((1, 2, 3)) / np.log(2)).tolist()
+
+
+@pytest.mark.parametrize("algorithm", GIBBS)
 @pytest.mark.parametrize("size", [(64, 64), (45, 71)])
 def test_costs_match_conseal(algorithm, size):
     oracle, cover = getattr(pytest.importorskip("conseal"), algorithm.replace("-", "")), saturated(*size)
@@ -35,7 +46,24 @@ def test_costs_match_conseal(algorithm, size):
         assert usable.mean() > 0.8 and (found[~usable] > 99).all()
 
 
-@pytest.mark.parametrize("algorithm", ADAPTIVE)
+@pytest.mark.parametrize(("size", "payload"), [((64, 64), 0.4), ((45, 71), 0.1)])
+def test_mipod_matches_conseal(size, payload):
+    oracle, cover = pytest.importorskip("conseal").mipod, saturated(*size)
+    expected, _ = oracle.probability(cover[0, 0].numpy(), payload)
+    found = torch.cat(stegfast.change_probabilities(cover, "mipod", payload))[:, 0]
+    np.testing.assert_allclose(found, expected, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "digest"),
+    [("wow", "17bb23bb"), ("s-uniward", "062998a3"), ("hill", "ff7701a9"), ("lsb-matching", "dd94a1d3")],
+)
+def test_a_seed_gives_the_released_stego(algorithm, digest):
+    stego = stegfast.embed(saturated(61, 83), algorithm, 0.4, seed=5)
+    assert hashlib.sha256(stego.numpy()).hexdigest()[:8] == digest
+
+
+@pytest.mark.parametrize("algorithm", GIBBS)
 def test_change_rates_match_conseal(algorithm):
     oracle, cover = (
         getattr(pytest.importorskip("conseal"), algorithm.replace("-", "")),
@@ -50,18 +78,109 @@ def test_change_rates_match_conseal(algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ADAPTIVE)
-@pytest.mark.parametrize("payload", [0.001, 0.1, 0.4, 1.0, 1.5])
-def test_the_entropy_is_the_payload(algorithm, payload):
-    cover = saturated(61, 83)[0, 0]
-    each = change_probabilities(cover, algorithm, payload).double()
-    up, down = each * (cover < 255), each * (cover > 0)
-    bits = torch.special.entr(torch.stack([up, down, 1 - up - down])).sum(0).mean() / np.log(2)
-    assert bits.item() == pytest.approx(payload, rel=1e-3)
+def test_the_entropy_is_each_images_payload(algorithm):
+    payloads, covers = [0.001, 0.1, 0.4, 1.0, 1.5], saturated(61, 83).expand(5, -1, -1, -1)
+    assert bits(*stegfast.change_probabilities(covers, algorithm, payloads)) == pytest.approx(
+        payloads, rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_changes_come_at_their_probabilities(algorithm):
+    cover = saturated(200, 201)
+    changes = stegfast.embed(cover, algorithm, 0.8, 1).int() - cover
+    for step, chances in zip((1, -1), stegfast.change_probabilities(cover, algorithm, 0.8), strict=True):
+        for part in (likely := chances > chances.mean(), ~likely):
+            expected = chances[part].sum()
+            assert ((changes == step)[part].sum() - expected).abs() <= 4 * expected.sqrt()
+
+
+def test_lsb_replacement_touches_only_the_last_bit(covers, tmp_path):
+    cover = saturated(200, 201)
+    flips = stegfast.embed(cover, "lsb-replacement", 0.6, 1) ^ cover
+    assert flips.max() == 1 and flips.float().mean() == pytest.approx(0.3, abs=0.01)
+    pairs = Pairs(
+        [(Source(covers, None, f"lsb-{kind}", 0.6), "0") for kind in ("matching", "replacement")], tmp_path
+    )
+    crops, stegos = pairs.batch([1, 0] * 10, None, np.random.default_rng(0)).chunk(2)
+    assert (crops ^ stegos)[::2].max() == 1 < (crops ^ stegos)[1::2].max()
+    assert (crops != stegos)[::2].float().mean() == pytest.approx(0.3, abs=0.01)
+
+
+@pytest.mark.parametrize("algorithm", GIBBS)
+def test_planes_share_the_payload_but_not_their_draws(algorithm):
+    gray = photographs(1, 32, 32)
+    cover = torch.cat([gray, gray, FLAT * 0], 1)
+    assert torch.equal(stegfast.costs(cover, algorithm)[0][:, 1:2], stegfast.costs(gray, algorithm)[0])
+    plus, minus = stegfast.change_probabilities(cover, algorithm, 0.4)
+    assert bits(plus, minus) == pytest.approx([0.4], rel=1e-3)
+    assert torch.equal(plus[0, 0], plus[0, 1]) and plus[0, 2].mean() < plus[0, 0].mean() / 2
+    stego = stegfast.embed(cover, algorithm, 0.4, 1)[0]
+    assert not torch.equal(stego[0], stego[1]) and torch.equal(stego, embed_one(cover[0], algorithm, 0.4, 1))
+
+
+def test_one_plane_is_a_gray_image():
+    cover = photographs(1, 40, 50)[0]
+    assert torch.equal(embed_one(cover, "wow", 0.4, 1)[0], embed_one(cover[0], "wow", 0.4, 1))
+    assert torch.equal(chance_map(cover, "wow", 0.4)[0], chance_map(cover[0], "wow", 0.4))
+
+
+def test_costs_of_ones_own():
+    covers = torch.cat([saturated(61, 83), photographs(2, 61, 83)])
+    plus, minus = stegfast.costs(covers, "hill")
+    assert torch.equal(stegfast.embed(covers, (plus, minus), 0.4, 1), stegfast.embed(covers, "hill", 0.4, 1))
+    up, down = stegfast.change_probabilities(covers, (plus, 3 * minus), 0.4)
+    inner, stay = covers + 1 > 1, 1 - up - down
+    torch.testing.assert_close((down / stay)[inner], (up / stay)[inner] ** 3)
+    assert bits(up, down) == pytest.approx([0.4] * 3, rel=1e-3)
+    cover = covers[2].clamp(1, 254)
+    found = stegfast.change_probabilities(cover, stegfast.costs(cover, "mipod", 0.2), 0.2)
+    torch.testing.assert_close(found, stegfast.change_probabilities(cover, "mipod", 0.2), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e8])
+@pytest.mark.parametrize("payload", [0.01, 0.7])
+def test_own_costs_may_be_zero_or_infinite_and_of_any_scale(scale, payload):
+    cover, cost = saturated(61, 83), torch.rand(1, 1, 61, 83, dtype=torch.float64) * scale
+    cost[..., :10, :], cost[..., 50:, :] = 0, torch.inf
+    plus, minus = stegfast.change_probabilities(cover, cost, payload)
+    assert bits(plus, minus) == pytest.approx([payload], rel=1e-3)
+    assert not (plus[..., 50:, :].any() or plus[cover == 255].any() or minus[cover == 0].any())
+
+
+def test_a_cover_without_room_can_be_filled():
+    covers = torch.cat([photographs(1, 32, 32), FLAT, FLAT * 0])
+    assert bits(*stegfast.change_probabilities(covers, "hill", 0.4, strict=False)) == pytest.approx(
+        [0.4, 0, 0], rel=1e-3
+    )
+    found = bits(*stegfast.change_probabilities(covers, "s-uniward", 1.2, strict=False))
+    assert found == pytest.approx([1.2, 1.2, 1], rel=1e-3)
+    with pytest.raises(ValueError, match="image 1: it is too flat"):
+        stegfast.change_probabilities(covers, "hill", 0.4)
+
+
+@pytest.mark.slow
+def test_probabilities_stay_in_a_compiled_graph():
+    def channel(x):
+        return torch.add(*stegfast.change_probabilities(x.byte(), "hill", 0.4, strict=False))
+
+    compiled = torch.compile(channel, backend="aot_eager", fullgraph=True)
+    for x in photographs(2, 40, 50).float(), photographs(3, 48, 48).float():
+        assert torch.equal(compiled(x), channel(x))
+
+
+def test_batching_changes_nothing(monkeypatch):
+    covers, payloads = photographs(5, 32, 32), torch.linspace(0.1, 0.9, 5)
+    alone = torch.stack([stegfast.embed(c, "wow", p, 1) for c, p in zip(covers, payloads, strict=True)])
+    monkeypatch.setattr(interface, "_GROUP", 2 * 32 * 32)
+    assert torch.equal(stegfast.embed(covers, "wow", payloads, 1), alone)
+    with pytest.raises(ValueError, match="image 5: it is too flat"):
+        stegfast.embed(torch.cat([covers, FLAT]), "wow", 0.4)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_changes_are_balanced_steps_that_never_wrap(algorithm):
-    cover = torch.tensor([0, 1, 128, 254, 255], dtype=torch.uint8)[torch.randint(5, (1, 1, 200, 201))]
+    cover = torch.tensor([0, 1, 127, 128, 254, 255], dtype=torch.uint8)[torch.randint(6, (1, 1, 200, 201))]
     changes = stegfast.embed(cover, algorithm, 0.8, 1).int() - cover
     assert changes.unique().tolist() == [-1, 0, 1] and changes.float().mean().abs() < 0.01
     if algorithm == "lsb-matching":
@@ -86,14 +205,18 @@ def test_strided_tiny_and_empty_covers():
     assert stegfast.embed(covers[:0], "wow", 0.4).shape == (0, 1, 50, 40)
 
 
-FLAT = torch.full((1, 1, 32, 32), 90, dtype=torch.uint8)
-
-
 @pytest.mark.parametrize(
     ("covers", "algorithm", "payload", "error", "message"),
     [
         (FLAT.float(), "wow", 0.4, TypeError, "torch.float32"),
-        (FLAT.expand(1, 3, 32, 32), "wow", 0.4, ValueError, r"\(1, 3, 32, 32\)"),
+        (FLAT.expand(1, 4, 32, 32), "wow", 0.4, ValueError, r"\(1, 4, 32, 32\)"),
+        (FLAT, "wow", [0.1, 0.2], ValueError, r"1 images.*\(2,\)"),
+        (FLAT, "wow", "0.4", ValueError, "'0.4'"),
+        (FLAT, FLAT.numpy(), 0.4, TypeError, "ndarray"),
+        (FLAT, FLAT[0], 0.4, ValueError, r"costs are \(1, 32, 32\)"),
+        (FLAT, FLAT * -1.0, 0.4, ValueError, "-90"),
+        (FLAT, (FLAT, FLAT * torch.nan), 0.4, ValueError, "nan"),
+        (FLAT, FLAT * torch.inf, 0.4, ValueError, "too many changes are forbidden"),
         (FLAT, "hugo", 0.4, ValueError, "'hugo'"),
         (FLAT, "wow", 40, ValueError, "at most 1.585.*40"),
         (FLAT, "lsb-matching", 1.2, ValueError, "at most 1 "),

@@ -40,6 +40,7 @@ class Pairs:
             torch.from_numpy(pixels.bytes),
             torch.from_numpy(codes.bytes.view(np.int16)),
         )
+        self._flipping = np.array([source.algorithm == "lsb-replacement" for source, _ in covers])
         self._device = torch.device("cpu")
 
     def __len__(self) -> int:
@@ -73,7 +74,10 @@ class Pairs:
         if boost != 1:
             chances.clamp_max_(1 / 3)
         generator = torch.Generator(self._device).manual_seed(int(random.integers(2**63)))
-        fresh = change(covers, chances, torch.rand(covers.shape, generator=generator, device=self._device))
+        draws = torch.rand(covers.shape, generator=generator, device=self._device)
+        flips = self._flipping[list(indices), None, None, None]
+        flipping = devices.send(torch.from_numpy(flips), self._device) if flips.any() else None
+        fresh = change(covers, chances, chances, draws, flipping)
         return torch.cat([covers, torch.where(codes < 0, codes.byte(), fresh)])
 
     def _crops(

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..embedding import change_probabilities, check_payload, embed_one
+from ..embedding import chance_map, check_payload, embed_one
 from ..files import StrPath
 from .images import Picture, list_images, read_picture
 
@@ -90,4 +90,4 @@ class Source:
     def probabilities(self, name: str, cover: Tensor) -> Tensor:
         assert self.algorithm is not None and self.payload is not None
         with naming(self.paths[name]):
-            return change_probabilities(cover, self.algorithm, self.payload)
+            return chance_map(cover, self.algorithm, self.payload)

@@ -1,4 +1,4 @@
-"""What each embedding algorithm charges for changing a pixel by one."""
+"""What each embedding algorithm charges for changing a pixel by one, in plain torch."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,9 +6,8 @@ from itertools import product
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-from ..spec import check_choice
 
 WET = 1e10  # the cost of a forbidden change
 
@@ -23,6 +22,7 @@ _DAUBECHIES_8 = np.array([
 # fmt: on
 _HIGH = _DAUBECHIES_8 - _DAUBECHIES_8.mean()  # so that flat regions respond with zero
 _LOW = _HIGH[::-1] * (-1) ** np.arange(16)
+_COSINES = np.sqrt(2 / 9) * np.cos(np.outer(range(9), np.arange(0.5, 9)) * np.pi / 9)  # a DCT, from row 1 on
 _BLOCK = 16  # and no cost depends on pixels that are further away
 _TILE = 512
 
@@ -71,56 +71,60 @@ def _wow(cover: Tensor) -> Tensor:
     return _wavelet_cost(cover, lambda r: r, Tensor.reciprocal_)
 
 
+def _separable(x: Tensor, taps: np.ndarray) -> Tensor:
+    return _pass(_pass(x, taps), taps)
+
+
 def _hill(cover: Tensor) -> Tensor:
-    def separable(x: Tensor, taps: np.ndarray) -> Tensor:
-        return _pass(_pass(x, taps), taps)
-
-    residual = separable(_padded(cover, 9, 3), np.array([0.5, -1.0, 0.5])).abs_()
-    return separable(separable(residual, np.full(3, 1 / 3)).add_(1 / WET).reciprocal_(), np.full(15, 1 / 15))
+    residual = _separable(_padded(cover, 9, 3), np.array([0.5, -1.0, 0.5])).abs_()
+    roughness = _separable(residual, np.full(3, 1 / 3))
+    return _separable(roughness.add_(1 / WET).reciprocal_(), np.full(15, 1 / 15))
 
 
-COSTS = {"wow": _wow, "s-uniward": _s_uniward, "hill": _hill}
+def _wiener_residual(cover: Tensor) -> Tensor:
+    """What a 2x2 Wiener filter takes for noise, with zeros beyond the lower and right edges."""
+
+    def local_mean(x: Tensor) -> Tensor:
+        return F.avg_pool2d(F.pad(x, (0, 1, 0, 1))[None], 2, 1)[0]
+
+    x = cover.float()  # in which these means and variances are exact
+    mean = local_mean(x)
+    variance = local_mean(x * x).sub_(mean * mean)
+    noise = max(variance.numpy().mean(dtype=np.float64), 1e-30)  # 0 in a black image
+    return x.sub_(mean).mul_(noise).div_(variance.clamp_min_(noise))
+
+
+def _fisher_information(residual: Tensor) -> Tensor:
+    """MiPOD's. A pixel's variance is the mean square of the 36 highest frequencies of its 9x9 window."""
+    x = _padded(residual, 7, 2)
+    energy = torch.zeros([side - _BLOCK for side in x.shape], dtype=torch.float64)
+    for across in range(1, 9):
+        rows = _pass(x, _COSINES[across])
+        for down in range(9 - across, 9):
+            energy += _pass(rows, _COSINES[down]).square_()
+    return _separable(energy.div_(36).clamp_min_(0.01).pow_(-2), np.full(7, 1 / 7))
+
+
+COSTS = {"wow": _wow, "s-uniward": _s_uniward, "hill": _hill, "mipod": _fisher_information}
 
 
 def cost_map(cover: Tensor, algorithm: str) -> Tensor:
-    """float32 (H, W) for one uint8 (H, W) cover on the CPU, before 0 and 255 are considered.
+    """float32 (H, W) for one uint8 (H, W) plane, before 0 and 255 are considered.
 
     It works in tiles, so that the float64 maps and their margins stay small, whatever the shape.
     """
-    cost = torch.empty_like(cover, dtype=torch.float32, memory_format=torch.contiguous_format)
-    step = _TILE * max(1, _TILE // (min(cover.shape) + 3 * _BLOCK))  # a thin cover gets long tiles
-    for top, left in product(*(range(0, side, step) for side in cover.shape)):
+    x = _wiener_residual(cover) if algorithm == "mipod" else cover
+    cost = torch.empty(x.shape, dtype=torch.float32)
+    step = _TILE * max(1, _TILE // (min(x.shape) + 3 * _BLOCK))  # a thin cover gets long tiles
+    for top, left in product(*(range(0, side, step) for side in x.shape)):
         above, before = min(top, _BLOCK), min(left, _BLOCK)
-        tile = cover[top - above : top + step + _BLOCK, left - before : left + step + _BLOCK]
+        tile = x[top - above : top + step + _BLOCK, left - before : left + step + _BLOCK]
         kept = cost[top : top + step, left : left + step]
         kept.copy_(COSTS[algorithm](tile)[above : above + kept.shape[0], before : before + kept.shape[1]])
     return cost.clamp_max_(WET)
 
 
-def planes(covers: Tensor) -> Tensor:
-    """Checks covers, and returns them as (N, H, W) on the CPU."""
-    if not isinstance(covers, Tensor) or covers.dtype != torch.uint8:
-        found = covers.dtype if isinstance(covers, Tensor) else type(covers).__name__
-        raise TypeError(f"covers must be a uint8 tensor, since ±1 is one step of 0..255; got {found}")
-    if covers.dim() not in (3, 4) or covers.shape[-3] != 1 or 0 in covers.shape[-2:]:
-        raise ValueError(f"covers must be gray, (N, 1, H, W) or (1, H, W); got shape {tuple(covers.shape)}")
-    return covers.cpu().flatten(0, -3)
-
-
-def costs(covers: Tensor, algorithm: str) -> tuple[Tensor, Tensor]:
-    """The costs of +1 and of -1 at each pixel under "wow", "s-uniward" or "hill".
-
-    `covers` is uint8 (N, 1, H, W), and both results are float32 of that shape. A forbidden change,
-    such as +1 at 255, costs 1e10.
-
-    >>> plus, minus = costs(torch.full((1, 1, 8, 8), 255, dtype=torch.uint8), "s-uniward")
-    >>> plus.min().item(), minus.max().item() < 100
-    (10000000000.0, True)
-    """
-    check_choice("algorithm", algorithm, tuple(COSTS))
-    images = planes(covers)
-    cost = torch.empty_like(images, dtype=torch.float32)
-    for i, cover in enumerate(images):  # one at a time stays in cache
-        cost[i] = cost_map(cover, algorithm)
-    cost = cost.view(covers.shape).to(covers.device)
-    return cost.masked_fill(covers == 255, WET), cost.masked_fill_(covers == 0, WET)
+def fill_costs(covers: Tensor, algorithm: str, out: Tensor) -> None:
+    """Writes the cost map of each plane of (N, C, H, W) covers."""
+    for plane, cost in zip(covers.flatten(0, 1), out.flatten(0, 1), strict=True):
+        cost.copy_(cost_map(plane, algorithm))

@@ -1,41 +1,59 @@
-"""How likely each change is, when a payload is embedded at the least cost."""
+"""How likely each change is, when a payload is embedded at the least cost.
+
+Chances are float32 (2, N, C, H, W): those of +1, then those of -1.
+"""
 
 import math
-import numbers
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..spec import check_choice
-from .distortion import COSTS, WET, cost_map
+from .distortion import COSTS, WET, fill_costs
 
-ALGORITHMS = (*COSTS, "lsb-matching")
-
-
-def check_payload(algorithm: str, payload: float) -> None:
-    check_choice("algorithm", algorithm, ALGORITHMS)
-    limit = math.log2(3) if algorithm in COSTS else 1
-    if not (isinstance(payload, numbers.Real) and 0 < payload <= limit):
-        raise ValueError(
-            f"the payload of {algorithm} must be over 0 and at most {limit:.4g} bits a pixel; got {payload!r}"
-        )
+LSB = ("lsb-matching", "lsb-replacement")
+ALGORITHMS = (*COSTS, *LSB)
+OWN = "your costs"  # stands for an algorithm's name
+SLACK = 1 + 1e-6  # a payload may be this many times the capacity, which is rounded
+_FREE = 1e-20  # stands for a cost of 0, so that some λ prices it
 
 
-def change_probabilities(cover: Tensor, algorithm: str, payload: float) -> Tensor:
-    """float32 (H, W): the chance of each change, +1 or -1, that keeps the pixel within 0..255."""
-    ways = torch.from_numpy(2 - (cover.numpy() + np.uint8(1) < 2).astype(np.float32))  # 255 wraps to 0
-    if algorithm == "lsb-matching":
-        return payload / 2 / ways
-    cost = cost_map(cover, algorithm)
-    if cost.max() >= WET / 2:
-        ways.masked_fill_(cost >= WET / 2, 0)
-    capacity = _mean((ways + 1).log2_())
-    if payload > capacity * (1 + 1e-6):
-        raise ValueError(
-            f"it is too flat or saturated for {payload} bpp: under {algorithm} it holds {capacity:.3g}"
-        )
-    return _gibbs(cost.flatten(), ways.flatten(), payload * math.log(2)).view(cover.shape)
+def find_chances(covers: Tensor, algorithm: str, payloads: Tensor, *own: Tensor) -> tuple[Tensor, Tensor]:
+    """The chances, and each image's capacity in bits a sample. One with too little is filled.
+
+    Covers are dense uint8 (N, C, H, W) and payloads float64 (N,). `own` are the costs of +1 and -1.
+    """
+    chances = torch.empty(2, *covers.shape, dtype=torch.float32)
+    if algorithm in LSB:
+        _fill_lsb(covers, algorithm, payloads.view(-1, 1, 1, 1), chances)
+        return chances, torch.ones_like(payloads)
+    if own:
+        torch.stack(own, out=chances).clamp_(_FREE, WET)
+    else:
+        fill_costs(covers, algorithm, chances[0])
+    return chances, costs_to_chances(covers, algorithm, payloads, chances)
+
+
+def _fill_lsb(covers: Tensor, algorithm: str, payloads: Tensor, chances: Tensor) -> None:
+    """Half of the pixels that carry a bit have it already. The others take any way that is open."""
+    up, down = chances
+    if algorithm == "lsb-replacement":
+        torch.sub(1, down.copy_(covers & 1), out=up)
+    else:
+        up.copy_(covers < 255), down.copy_(covers > 0)
+    chances.mul_((payloads / 2).float() / (up + down))
+
+
+def costs_to_chances(covers: Tensor, algorithm: str, payloads: Tensor, maps: Tensor) -> Tensor:
+    """In place. `maps[0]` has the costs, or with `OWN` those of +1. Returns the capacities."""
+    capacities = torch.empty_like(payloads)
+    for i, (cover, payload) in enumerate(zip(covers, payloads.tolist(), strict=True)):
+        cost = maps[: 2 if algorithm == OWN else 1, i]
+        allowed = (torch.stack([cover < 255, cover > 0]) | (algorithm == "mipod")) & (cost < WET / 2)
+        ways = allowed.sum(0, dtype=torch.float32).add_(1)
+        capacities[i] = capacity = _mean(ways.log2())
+        full = payload > capacity * SLACK
+        maps[:, i] = allowed / ways if full else _search(cost, allowed, payload * math.log(2), algorithm)
+    return capacities
 
 
 def _mean(x: Tensor) -> float:
@@ -43,25 +61,40 @@ def _mean(x: Tensor) -> float:
     return float(x.numpy().mean())
 
 
-def _gibbs(cost: Tensor, ways: Tensor, entropy: float) -> Tensor:
-    """exp(-λ cost) / (1 + ways exp(-λ cost)), at the λ that gives this mean entropy in nats.
+def _search(cost: Tensor, allowed: Tensor, entropy: float, algorithm: str) -> Tensor:
+    """Chances in proportion to exp(-energy), where no change has energy 0, with this mean entropy in nats.
 
-    Newton's method on log entropy against log λ, which is nearly a line, kept inside a bracket.
+    The energy grows with λ cost. λ is found by Newton's method on log entropy against log λ, which is
+    nearly a line, kept inside a bracket.
     """
-    low, high = -50.0, 30.0
-    log_lambda = math.log(2.5 * _mean(cost.reciprocal()))
+    low, high = -50.0, 60.0
+    log_lambda = math.log(2.5 * _mean(cost.amin(0).reciprocal_()))
     for _ in range(100):
-        energy = (cost * -math.exp(log_lambda)).clamp_min_(-40)  # subnormal weights would be slow
-        weight = energy.exp()
-        partition = (weight * ways).add_(1)
-        each = weight.div_(partition)
-        expected = (each * ways).mul_(energy)
-        found = max(_mean(partition.log()) - _mean(expected), 1e-30)
+        scaled = cost * math.exp(log_lambda)
+        energy, growth = _mipod_energy(scaled) if algorithm == "mipod" else (scaled, 1)
+        energy.clamp_max_(40)  # subnormal weights would be slow
+        weights = energy.neg().exp_() * allowed
+        partition = weights.sum(0).add_(1)
+        chances = weights.div_(partition)
+        parts = chances * energy
+        expected = parts.sum(0)
+        found = max(_mean(partition.log_()) + _mean(expected), 1e-30)
         error = math.log(found / entropy)
         if abs(error) < 1e-4:
             break
         low, high = (log_lambda, high) if error > 0 else (low, log_lambda)
-        slope = _mean(expected.mul_(energy).div_(partition)) / found
+        slope = _mean(parts.mul_(energy).sum(0).sub_(expected.square_()) * growth) / found
         step = log_lambda + max(-3.0, min(3.0, error / (slope + 1e-30)))
         log_lambda = step if low < step < high else (low + high) / 2
-    return each.mul_(ways.clamp_max(1))
+    return chances
+
+
+def _mipod_energy(scaled: Tensor) -> tuple[Tensor, Tensor]:
+    """The u at which u (2 + exp(u)) is `scaled`, by Newton's method, and d log u / d log scaled."""
+    energy = (scaled / 3).log1p_()
+    energy -= energy.log1p() * energy / (2 + energy)  # within a quarter
+    for _ in range(4):
+        weight = energy.neg().exp_()
+        partition = 1 + 2 * weight
+        energy -= (energy * partition - scaled * weight) / (energy + partition)
+    return energy, partition / (energy + partition)
