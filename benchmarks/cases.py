@@ -20,7 +20,6 @@ from stegfast.data.pairs import Pairs
 from stegfast.data.sources import Source
 from stegfast.detection import detect
 from stegfast.detection.evidence import Evidence
-from stegfast.detection.tiling import Scanner
 from stegfast.detection.verdicts import limits_of
 from stegfast.progress import in_threads
 from stegfast.training import recipes
@@ -238,8 +237,8 @@ def detection_case(shape):
 
     def judge(folder, images):
         model = stegfast.load("default")
-        limits, scanner = limits_of(model)["gray"], Scanner(model)
-        return [limits.judge(Evidence(scanner, image)) for image in images]
+        limits = limits_of(model)["gray"]
+        return [limits.judge(Evidence(model, image)) for image in images]
 
     ours = on_folder(shape, lambda folder, images: list(detect(folder)))
     return Case(f"detect, {_label(shape)}", {OURS: ours, "no files": on_folder(shape, judge)})

@@ -13,7 +13,6 @@ import stegfast
 from stegfast.data.images import list_images, read_gray
 from stegfast.data.mixture import grainier, through_jpeg
 from stegfast.detection.evidence import Evidence, Unjudgeable
-from stegfast.detection.tiling import Scanner
 from stegfast.detection.verdicts import limits_of
 from stegfast.embedding import ALGORITHMS, embed_one
 
@@ -47,10 +46,10 @@ def replaced(cover, planes):
 
 def shares(model, images):
     """The percentage of the images that gets each verdict."""
-    limits, scanner, counts = limits_of(model)["gray"], Scanner(model), Counter()
+    limits, counts = limits_of(model)["gray"], Counter()
     for image in images:
         try:
-            counts[limits.judge(Evidence(scanner, image[None]))[0]] += 1
+            counts[limits.judge(Evidence(model, image[None]))[0]] += 1
         except Unjudgeable:
             counts["inconclusive"] += 1
     return {v: round(100 * counts[v] / counts.total(), 1) for v in ("stego", "inconclusive", "cover")}

@@ -19,7 +19,6 @@ from stegfast.data.images import read_gray, write_gray
 from stegfast.data.mixture import grainier
 from stegfast.detection import calibrate, detect, exhibits, heatmaps, verdicts
 from stegfast.detection.evidence import Evidence
-from stegfast.detection.tiling import Scanner
 from stegfast.embedding import fingerprint
 from stegfast.models.storage import SHIPPED
 
@@ -113,7 +112,7 @@ def test_a_score_that_grain_could_explain_is_stego_only_for_a_known_source(cover
 
     model = stegfast.load("default")
     trusting = replace(verdicts.limits_of(model)["gray"], same_source=True)
-    assert trusting.judge(Evidence(Scanner(model), grainy[None])) == ("stego", None)
+    assert trusting.judge(Evidence(model, grainy[None])) == ("stego", None)
     assert verdicts.limits_of(calibrate("default", covers, tmp_path / "model", same_source=True))[
         "gray"
     ].same_source
@@ -137,7 +136,7 @@ def test_no_replaced_plane_is_cover_whatever_the_network_says(message, mask):
     )
 
     def verdict(*planes):
-        return credulous.judge(Evidence(Scanner(model), torch.stack(planes)))[0]
+        return credulous.judge(Evidence(model, torch.stack(planes)))[0]
 
     stego = COVER & (255 - mask) | torch.from_numpy(MESSAGES[message]()) & mask
     assert verdict(COVER) == verdict(COVER[:96, :96]) == "cover"
@@ -250,7 +249,7 @@ def test_the_threshold_gives_at_most_about_one_percent_false_alarms(covers, tail
 
 def test_the_heatmap_points_at_the_stego_half(tmp_path):
     planes = torch.cat([COVER, STEGO], 1)[None]
-    evidence = Evidence(Scanner(stegfast.load("default")), planes, mapped=True)
+    evidence = Evidence(stegfast.load("default"), planes, mapped=True)
     left, right = np.hsplit(evidence.map, 2)
     assert left.mean() < 0 < right.mean() and evidence.map.mean() == pytest.approx(evidence.odds, abs=1e-4)
 
@@ -268,7 +267,7 @@ def test_too_little_memory_is_named_and_stops_no_other_file(tmp_path, monkeypatc
     owner, name, is_large = {
         "decoding": (ImageFile.ImageFile, "load", lambda image: image.height > 256),
         "planes": (exhibits, "colour_planes", lambda image: image.height > 256),
-        "network": (Scanner, "scan", lambda scanner, plane: len(plane) > 256),
+        "network": (stegfast.models.Detector, "scan", lambda model, pixels, mapped: pixels.shape[1] > 256),
         "heatmap": (heatmaps, "draw", lambda evidence, path: len(evidence.plane) > 256),
     }[stage]
     work = getattr(owner, name)

@@ -16,13 +16,15 @@ def prepare(
     out: Path,
     size: Annotated[int, Option(help="The covers' side; 0 keeps each image whole.")] = 256,
     crop: Annotated[bool, Option("--crop", help="Cut out the centre in place of resizing.")] = False,
+    colour: Annotated[bool, Option("--colour", "--color", help="Keep red, green and blue.")] = False,
     format: Format = "png",
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn photographs into square, gray, lossless covers."""
+    """Turn photographs into square, lossless covers, which are gray by default."""
     from ..data import folders
 
-    print(f"wrote {len(folders.prepare(source, out, size or None, crop, format, overwrite))} covers to {out}")
+    written = folders.prepare(source, out, size or None, crop, format, overwrite, colour)
+    print(f"wrote {len(written)} covers to {out}")
 
 
 def embed(

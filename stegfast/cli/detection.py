@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from ..models import resolve
 from .options import WEIGHTS, Device, Json, Overwrite, Sizes, parse_sizes
 
 
@@ -64,5 +65,5 @@ def calibrate(
         overwrite=overwrite,
         device=device,
     )
-    for kind, limits in limits_of(network).items():
+    for kind, limits in limits_of(resolve(network)).items():
         print(f"{out}: {kind} images are stego above {limits.threshold:.4f}, from {limits.covers} covers")

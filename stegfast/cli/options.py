@@ -10,13 +10,13 @@ from ..embedding import ALGORITHMS
 from ..models.storage import SHIPPED
 
 WEIGHTS = f"A weights file, or shipped weights: {', '.join(SHIPPED)}."
-Covers = Annotated[Path, Argument(help="A folder of gray covers.")]
+Covers = Annotated[Path, Argument(help="A folder of covers, gray or colour.")]
 Algorithm = Annotated[str | None, Option(help=f"With --payload: {', '.join(ALGORITHMS)}.")]
 Payload = Annotated[float | None, Option(help="Bits a pixel.")]
 Stegos = Annotated[
     Path | None, Option(help="A folder of stegos named as their covers, in place of embedding.")
 ]
-Format = Annotated[str, Option(help="png or pgm.")]
+Format = Annotated[str, Option(help="png, pgm or ppm.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
 Recipe = Annotated[str, Option(help="fast; long, for an hour or more; tune, after --init; or paper.")]
 Minutes = Annotated[

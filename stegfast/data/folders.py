@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
@@ -13,10 +11,10 @@ from ..embedding import resolve_seed
 from ..files import StrPath
 from ..progress import console, in_threads
 from ..spec import check_choice
-from .images import list_images, named_as_image, open_image, upright_gray, write_gray
+from .images import as_pixels, list_images, named_as_image, open_image, upright, write_gray
 from .sources import Source, some
 
-FORMATS = ("png", "pgm")
+FORMATS = ("png", "pgm", "ppm")
 MAX_SIZE = 8000
 
 
@@ -27,8 +25,9 @@ def prepare(
     crop: bool = False,
     format: str = "png",
     overwrite: bool = False,
+    colour: bool = False,
 ) -> list[Path]:
-    """Writes each photograph in `source` as a lossless gray cover of `size` x `size`.
+    """Writes each photograph in `source` as a lossless cover of `size` x `size`: gray, or RGB if `colour`.
 
     The largest central square is resized with a bicubic filter; with `crop`, the centre is cut out
     as it is. A `size` of None keeps the whole image.
@@ -38,7 +37,7 @@ def prepare(
     paths = list_images(source)
 
     def make(name: str) -> Tensor:
-        image = upright_gray(open_image(paths[name]))
+        image = upright(open_image(paths[name], colour), "RGB" if colour else "L")
         if size is not None:
             if min(image.size) < size:  # enlarging would make an unnaturally smooth cover
                 raise ValueError(f"{paths[name]}: {image.width}x{image.height} is smaller than {size}x{size}")
@@ -47,7 +46,7 @@ def prepare(
             image = image.crop((left, top, left + side, top + side)).resize(
                 (size, size), Image.Resampling.BICUBIC
             )
-        return torch.from_numpy(np.array(image))
+        return as_pixels(image)
 
     return _write_all(make, Path(source), paths, Path(out), format, overwrite, "preparing")
 
@@ -100,6 +99,8 @@ def _write_all(
             return str(error)
         except Exception as error:
             return f"{inputs[name]}: {failures.cause(error)}"
+        if format == "pgm" and pixels.dim() > 2:
+            return f"{inputs[name]}: it is in colour, which pgm cannot hold; choose png or ppm"
         write_gray(pixels, targets[name])
         return None
 

@@ -122,7 +122,7 @@ def _unidentified(path: files.StrPath) -> UnreadableImage:
     return NotAnImage(path, "it is not an image" if start else "the file is empty")
 
 
-def open_image(path: files.StrPath) -> Image.Image:
+def open_image(path: files.StrPath, colour_jpeg: bool = False) -> Image.Image:
     """A decoded 8-bit image, or an `UnreadableImage` error that names the file and the cause."""
     try:
         check_file(Path(path))
@@ -137,7 +137,7 @@ def open_image(path: files.StrPath) -> Image.Image:
                 )
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 raise UnreadableImage(path, "it has several pages or frames")
-            if image.format in _JPEG:
+            if image.format in _JPEG and not colour_jpeg:
                 image.draft("L", image.size)  # the stored luminance, not a conversion back from RGB
             image.load()
             return image
@@ -192,40 +192,45 @@ def colour_planes(image: Image.Image) -> Tensor:
 
 
 class Picture(NamedTuple):
-    pixels: Tensor  # uint8 (H, W)
+    pixels: Tensor  # uint8: (H, W) if gray, else (3, H, W)
     jpeg: bool = False
-    others: tuple[Tensor, ...] = ()  # forms in which the same photograph may be met, such as upright
+    others: tuple[Tensor, ...] = ()  # gray forms in which the same photograph may be met, such as upright
 
 
-def upright_gray(image: Image.Image) -> Image.Image:
-    return ImageOps.exif_transpose(image).convert("L")
+def upright(image: Image.Image, mode: str = "L") -> Image.Image:
+    return ImageOps.exif_transpose(image).convert(mode)
+
+
+def as_image(pixels: Tensor) -> Image.Image:
+    """From uint8 (H, W) or (3, H, W)."""
+    return Image.fromarray((pixels.permute(1, 2, 0) if pixels.dim() == 3 else pixels).numpy())
+
+
+def as_pixels(image: Image.Image) -> Tensor:
+    """The inverse of `as_image`."""
+    pixels = torch.from_numpy(np.array(image))
+    return pixels.permute(2, 0, 1).contiguous() if pixels.dim() == 3 else pixels
 
 
 def read_picture(path: files.StrPath) -> Picture:
-    """Equal colour planes count as gray, and a JPEG gives its luminance.
-
-    True colour is refused: turning it gray would blur away a change of ±1.
-    """
-    planes = colour_planes(image := open_image(path))
-    if len(planes) > 1:
-        raise ValueError(
-            f"{path}: it is a colour image; make gray covers with `stegfast prepare` before embedding"
-        )
-    picture = Picture(planes[0], image.format in _JPEG)
+    """Equal colour planes count as gray, and a JPEG gives its luminance."""
+    picture = Picture(colour_planes(image := open_image(path)).squeeze(0), image.format in _JPEG)
     with contextlib.suppress(Exception):  # the pixels are good, whatever state the tags are in
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            return picture._replace(others=(torch.from_numpy(np.array(upright_gray(image))),))
+            return picture._replace(others=(as_pixels(upright(image)),))
     return picture
 
 
 def read_gray(path: files.StrPath) -> Tensor:
-    """uint8 (H, W); see `read_picture`."""
-    return read_picture(path).pixels
+    """uint8 (H, W). True colour is refused: turning it gray would blur away a change of ±1."""
+    if (pixels := read_picture(path).pixels).dim() > 2:
+        raise ValueError(f"{path}: it is a colour image; make gray covers with `stegfast prepare`")
+    return pixels
 
 
 def write_gray(pixels: Tensor, path: Path) -> None:
-    """Writes uint8 (H, W) in the lossless format that the extension names."""
+    """Writes uint8 (H, W) or (3, H, W) in the lossless format that the extension names."""
     path.parent.mkdir(parents=True, exist_ok=True)
     kind = Image.registered_extensions()[path.suffix.lower()]
-    Image.fromarray(pixels.numpy()).save(content := io.BytesIO(), kind, compress_level=1)
+    as_image(pixels).save(content := io.BytesIO(), kind, compress_level=1)
     files.write(path, content.getvalue())

@@ -7,26 +7,25 @@ from itertools import compress
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from ..backends import choose_device
 from ..data.identity import Identity, identify, photographs
 from ..data.mixture import resized
 from ..data.seen import seen
 from ..data.sources import some
 from ..files import StrPath, check_writable
-from ..models import Network
-from ..models.storage import load, save
+from ..models import Detector
+from ..models.storage import for_scoring, is_weights, save
 from ..progress import console
 from .evidence import Evidence, Unjudgeable
 from .exhibits import find, read_all
-from .tiling import Scanner
 from .verdicts import LEAST_COVERS, Limits, Sample, limits_of
 
 COPY = "it is a copy of another"
 
 
 def calibrate(
-    model: StrPath,
+    model: nn.Module | StrPath,
     covers: StrPath | Iterable[StrPath],
     out: StrPath,
     *,
@@ -34,7 +33,7 @@ def calibrate(
     same_source: bool = False,
     overwrite: bool = False,
     device: str | None = None,
-) -> Network:
+) -> nn.Module:
     """Writes `model` to `out` with its threshold set for 1% false alarms on clean `covers`, and returns it.
 
     Gray and colour images get limits of their own, and a kind with too few keeps those that it had.
@@ -46,13 +45,12 @@ def calibrate(
             the threshold is "stego".
     """
     check_writable(out, overwrite)
-    if Path(out).exists():
-        try:
-            load(out)
-        except ValueError:
-            raise FileExistsError(f"{out} is not a weights file, so it is not overwritten") from None
+    if Path(out).exists() and not is_weights(out):
+        raise FileExistsError(f"{out} is not a weights file, so it is not overwritten")
     found = find(covers, out)
-    network = load(model).to(choose_device(device), torch.float32)
+    network = for_scoring(model, device)
+    if not isinstance(model, nn.Module):
+        network.float()
     earlier = limits_of(network)
     for size in sizes:
         network.check_size(size, size)
@@ -76,16 +74,16 @@ def calibrate(
     network.card["calibration"] = {kind: asdict(limits) for kind, limits in (earlier | fitted).items()}
     network.card.pop("measured", None)  # under the old limits
     save(network, out)
-    return network
+    return model if isinstance(model, nn.Module) else network.module
 
 
 def _study(
-    network: Network, covers: Sequence[tuple[Path, bool]], sizes: Sequence[int]
+    network: Detector, covers: Sequence[tuple[Path, bool]], sizes: Sequence[int]
 ) -> tuple[dict[str, dict[Path, list[Sample]]], dict[str, list[Path]]]:
     """Each usable cover's samples, by kind and path; and the other files, by the cause."""
     samples: dict[str, dict[Path, list[Sample]]] = defaultdict(dict)
     left_out: dict[str, list[Path]] = defaultdict(list)
-    scanner, candidates = Scanner(network), _candidates(network, covers, left_out)
+    candidates = _candidates(network, covers, left_out)
     rivals = defaultdict(list)
     for exhibit in read_all([(path, False) for path in candidates], "calibrating", progress=True):
         if exhibit.planes is None:
@@ -93,7 +91,7 @@ def _study(
         distinct = sorted({min(size, *exhibit.planes.shape[1:]) for size in sizes})
         copies = [torch.stack([resized(plane, size) for plane in exhibit.planes]) for size in distinct]
         try:
-            found = [Evidence(scanner, planes) for planes in copies or [exhibit.planes]]
+            found = [Evidence(network, planes) for planes in copies or [exhibit.planes]]
         except Unjudgeable as cause:
             left_out[str(cause)].append(exhibit.path)
             continue
@@ -108,7 +106,7 @@ def _study(
 
 
 def _candidates(
-    network: Network, covers: Sequence[tuple[Path, bool]], left_out: dict[str, list[Path]]
+    network: Detector, covers: Sequence[tuple[Path, bool]], left_out: dict[str, list[Path]]
 ) -> dict[Path, str]:
     """The largest copies of the photographs that did not train the model, with their photographs' labels."""
     identities: dict[Path, Identity] = {}

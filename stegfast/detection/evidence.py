@@ -1,16 +1,13 @@
 """What a network finds in one image, before any threshold."""
 
-import math
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..devices import without_tf32
 from ..embedding import embed_one
-from .tiling import Scanner
+from ..models import Detector, Reading
 
 FLAT = 0.05  # an image is flat if a smaller share of its pixels differ from their neighbours
 TRIAL = "s-uniward", 0.4
@@ -21,31 +18,24 @@ class Unjudgeable(Exception):
     """An image that can have no score. The message says why."""
 
 
-class Reading(NamedTuple):
-    """Of one plane."""
-
-    odds: float  # log-odds of stego
-    profile: np.ndarray  # the early layers' mean outputs, which tell sources apart
-    map: np.ndarray | None  # each region's log-odds
-
-
 class Evidence:
     """Scores uint8 (P, H, W) `planes`: one for a gray image, three for colour.
 
     The profile and the trials are those of the middle plane, which is green in a colour image.
     """
 
-    def __init__(self, scanner: Scanner, planes: Tensor, mapped: bool = False) -> None:
+    def __init__(self, model: Detector, planes: Tensor, mapped: bool = False) -> None:
         try:
-            scanner.model.check_size(*planes.shape[1:])
+            model.check_size(*planes.shape[1:])
         except ValueError as error:
             raise Unjudgeable(str(error)) from None
         if all(map(_is_flat, planes)):
             raise Unjudgeable("it is nearly flat, with none of a photograph's texture")
-        self.scanner, self.kind = scanner, "gray" if len(planes) == 1 else "colour"
+        self.model, self.kind = model, "gray" if len(planes) == 1 else "colour"
         self.planes = planes
         readings = [self.read(plane, mapped) for plane in planes]
         self.plane, self._reading = planes[len(planes) // 2], readings[len(planes) // 2]
+        assert self._reading.profile is not None
         self.profile = self._reading.profile
         self.map = np.mean([np.asarray(reading.map) for reading in readings], 0) if mapped else None
 
@@ -56,13 +46,8 @@ class Evidence:
         # The log-odds of `score`, which stay apart where scores round to 0 or 1.
         self.odds = float(np.logaddexp.reduce(log_stego) - np.logaddexp.reduce(log_cover))
 
-    @torch.inference_mode()
-    @without_tf32
     def read(self, plane: Tensor, mapped: bool = False) -> Reading:
-        profile, features = self.scanner.scan(plane)
-        if not math.isfinite(odds := self.scanner.log_odds(features).item()):
-            raise ValueError("the model's score is not finite, so its weights are unusable")
-        return Reading(odds, profile.cpu().numpy(), _local_odds(self.scanner, features) if mapped else None)
+        return self.model.scan(plane[None], mapped)
 
     @cached_property
     def sample(self) -> Tensor:
@@ -94,11 +79,3 @@ def mosaic(plane: Tensor, most: int) -> Tensor:
             starts = [(2 * i + 1) * side // (2 * PATCHES) - patch // 2 for i in range(PATCHES)]
             plane = torch.cat([plane.narrow(axis, start, patch) for start in starts], axis)
     return plane
-
-
-def _local_odds(scanner: Scanner, features: Tensor, most: int = 96) -> np.ndarray:
-    """The log-odds that each region would give if the whole image were like it; at most `most` a side."""
-    step = max(1, max(features.shape[2:]) / most)
-    height, width = (max(1, round(side / step)) for side in features.shape[2:])
-    regions = torch.nn.functional.adaptive_avg_pool2d(features, (height, width))[0].flatten(1).T
-    return scanner.log_odds(regions[..., None, None]).view(height, width).cpu().numpy()

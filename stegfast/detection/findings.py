@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-import torch
+from torch import nn
 
 from .. import failures
-from ..backends import choose_device
 from ..files import StrPath, sha256
-from ..models.storage import SHIPPED, load, locate
+from ..models import Detector
+from ..models.foreign import is_import_path
+from ..models.storage import SHIPPED, checksum, for_scoring, locate
 from .evidence import Evidence, Unjudgeable
 from .exhibits import Exhibit, find, read_all
-from .tiling import Scanner
 from .verdicts import Limits, Verdict, limits_of
 
 
@@ -46,7 +46,7 @@ class Finding:
 
 def detect(
     paths: StrPath | Iterable[StrPath],
-    model: StrPath | None = None,
+    model: nn.Module | StrPath | None = None,
     *,
     heatmaps: StrPath | None = None,
     device: str | None = None,
@@ -55,14 +55,18 @@ def detect(
     """A finding for each file in `paths` or under them, as it is made. A bad file gets the verdict "error".
 
     Args:
-        model: a weights file or the name of shipped weights; by default, "default".
+        model: a module, a weights file or the name of shipped weights; by default, "default".
         heatmaps: a folder for pictures of where the evidence lies, apart from `paths`.
     """
     found = find(paths, heatmaps)
-    weights = SHIPPED["default"] if model is None else locate(model)
-    network = load(weights).to(choose_device(device), torch.float32)
+    model = SHIPPED["default"] if model is None else model
+    network = for_scoring(model, device)
+    if isinstance(model, nn.Module) or is_import_path(model):
+        model_sha256 = checksum(network)
+    else:
+        network, model_sha256 = network.float(), sha256(locate(model))
     examiner = _Examiner(
-        Scanner(network), limits_of(network), sha256(weights), None if heatmaps is None else Path(heatmaps)
+        network, limits_of(network), model_sha256, None if heatmaps is None else Path(heatmaps)
     )
     if examiner.heatmaps is not None:
         if network.fixed_size:
@@ -73,7 +77,7 @@ def detect(
 
 @dataclass
 class _Examiner:
-    scanner: Scanner
+    model: Detector
     limits: dict[str, Limits]
     model_sha256: str
     heatmaps: Path | None
@@ -89,7 +93,7 @@ class _Examiner:
         if exhibit.planes is None:
             return replace(finding, verdict="error", reason=exhibit.error)
         try:
-            evidence = Evidence(self.scanner, exhibit.planes, mapped=self.heatmaps is not None)
+            evidence = Evidence(self.model, exhibit.planes, mapped=self.heatmaps is not None)
             return self._drawn(self._judged(finding, evidence), evidence)
         except Unjudgeable as cause:
             return replace(finding, reason=str(cause))

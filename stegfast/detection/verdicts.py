@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..data.mixture import grainier
-from ..models import Network
+from ..models import Detector
 from .bitplanes import are_natural
 from .evidence import Evidence
 
@@ -36,7 +36,7 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, evidence: Evidence) -> Self:
         grainy = evidence.read(grainier(evidence.sample, GRAIN, np.random.default_rng(0)))
-        profiles = [evidence.profile, evidence.trial.profile, grainy.profile]
+        profiles = [evidence.profile, np.asarray(evidence.trial.profile), np.asarray(grainy.profile)]
         return cls(evidence.odds, evidence.response, grainy.odds, evidence.plane.numel(), profiles)
 
 
@@ -131,7 +131,7 @@ def alarm_threshold(odds: Sequence[float]) -> float:
     return float(highest[0] + excess * (rank ** (-1 / quarter) - 1))  # allows for the scale's own error
 
 
-def limits_of(model: Network) -> dict[str, Limits]:
+def limits_of(model: Detector) -> dict[str, Limits]:
     """By kind of image, from the card."""
     try:
         return {kind: Limits(**fields) for kind, fields in model.card.get("calibration", {}).items()}

@@ -1,6 +1,7 @@
 """The container that fuses its layers."""
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,6 +31,14 @@ class Residual(ConvStack):
 
     def forward(self, input: Tensor) -> Tensor:
         return input + _call(self, input)
+
+
+class Sum(ConvStack):
+    """The sum of what each of its layers makes of the input."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        first, *others = (layer(input) for layer in self)
+        return sum(others, first)
 
 
 def _call(layers: Iterable[nn.Module], x: Tensor) -> Tensor:
@@ -79,22 +88,22 @@ def _is_fusible(layer: Any) -> bool:
     kind = type(layer)
     if not is_ordinary(layer, kind):
         return False
-    if kind in (nn.Sequential, ConvStack, Residual):
+    if kind in (nn.Sequential, ConvStack, Residual, Sum):
         inner = list(layer.children())
         overwrites = bool(inner) and getattr(_parts(layer)[0], "inplace", False)
         return not overwrites and all(_is_fusible(part) for part in inner)
     if kind is ConvBlock:
         return layer.is_fusible()
     if kind is nn.Conv2d:
-        return layer.padding_mode == "zeros" and _stencil(layer) is not None
-    return kind in (nn.BatchNorm2d, nn.Identity) or _stateless_op(layer) is not None
+        return layer.padding_mode == "zeros" and stencil_of(layer) is not None
+    return kind in (nn.BatchNorm2d, nn.Identity) or stateless_op(layer) is not None
 
 
-def _stencil(conv: nn.Conv2d) -> Stencil | None:
+def stencil_of(conv: nn.Conv2d) -> Stencil | None:
     return Stencil.of(conv.kernel_size, conv.stride, conv.padding, conv.dilation)
 
 
-def _stateless_op(layer: Any) -> Op | None:
+def stateless_op(layer: Any) -> Op | None:
     kind = type(layer)
     if kind in (nn.ReLU, nn.Tanh, Abs):
         return Activation("relu" if kind is nn.ReLU else "tanh" if kind is nn.Tanh else "abs")
@@ -125,12 +134,15 @@ def _describe(layer: nn.Module, tape: Tape, x: Slot) -> Slot:
         return tape.front(
             layer.bank(), layer.weight, getattr(layer, "bias", None), isinstance(layer, JointResiduals)
         )
+    if isinstance(layer, Sum):
+        first, *others = (_describe(branch, tape, x) for branch in layer)
+        return reduce(lambda total, other: tape.add(other, Add(total)), others, first)
     if isinstance(layer, nn.Sequential):
         out = _describe_all(layer, tape, x)
         return tape.add(out, Add(x)) if isinstance(layer, Residual) else out
     if isinstance(layer, nn.BatchNorm2d):
         return tape.block(x, with_norm(Block(None), layer, tape))
-    if isinstance(layer, nn.Conv2d) and (stencil := _stencil(layer)):
+    if isinstance(layer, nn.Conv2d) and (stencil := stencil_of(layer)):
         return tape.conv(x, layer.weight, layer.bias, stencil, layer.groups)
-    op = _stateless_op(layer)
+    op = stateless_op(layer)
     return x if op is None else tape.add(x, op)

@@ -1,43 +1,8 @@
-"""The detectors, by name."""
+"""The detectors: built-in networks by name, users' own modules, and their weights on disk."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
-from ..spec import check_choice
-from . import baselines
-from .croix import croix
+from .catalogue import NAMES, create
+from .detector import Detector, Reading
 from .network import Network
-from .wang import wang
+from .storage import resolve
 
-__all__ = ["NAMES", "Network", "create"]
-
-_BUILDERS: dict[str, Callable[..., Network]] = {
-    "wang": wang,
-    "wang-linear": partial(wang, dct=False, minmax=False),
-    "wang-nonlinear": partial(wang, srm=False, dct=False),
-    "wang-all-kernel": partial(wang, dct=False),
-    "croix": croix,
-    "croix-plain-conv": partial(croix, separable=False),
-    "croix-relu": partial(croix, negative_slope=0.0),
-    "croix-global-pool": partial(croix, levels=(1,)),
-    "ye": baselines.ye,
-    "xu": baselines.xu,
-    "yedroudj": baselines.yedroudj,
-    "zhu": baselines.zhu,
-    "gbras": baselines.gbras,
-}
-NAMES = tuple(_BUILDERS)
-
-
-def create(name: str, **options: Any) -> Network:
-    """A freshly initialised network. The Wang-Nets take `trainable=True`, to train their filters too.
-
-    >>> import torch
-    >>> create("wang")(torch.zeros(3, 1, 32, 40, dtype=torch.uint8)).shape
-    torch.Size([3, 2])
-    """
-    check_choice("the model", name, NAMES)
-    model = _BUILDERS[name](**options)
-    model.name, model.options = name, options
-    return model
+__all__ = ["NAMES", "Detector", "Network", "Reading", "create", "resolve"]

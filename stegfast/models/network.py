@@ -1,27 +1,29 @@
-"""What all the detectors share."""
+"""What the built-in networks share."""
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..layers import ConvStack, SpatialPyramidPool
+from ..layers import ConvBlock, ConvStack, SpatialPyramidPool
+from ..layers.hooks import is_intercepted
 from ..spec import autocast_dtype, check_rank
+from .detector import Detector, Reading
+from .tiling import tiled
+
+MAP_SIDE = 96  # regions, at most
 
 
-class Network(nn.Module):
-    """`head(pool(features(x)))`: gray images on the 0..255 scale to (N, 2) logits, where 1 is stego.
+class Network(Detector):
+    """`head(pool(features(x)))`.
 
     `init` draws the weights of convolutions and linear layers afresh, but for frozen ones.
-
-    Attributes:
-        name, options: the arguments of `create`.
-        card: facts about the weights, which `save` and `load` carry along.
-        min_size: the shortest side that it takes.
-        fixed_size: if set, the only side that it takes.
     """
+
+    min_size = 32
+    suits_16_bits = True
 
     def __init__(
         self,
@@ -30,44 +32,62 @@ class Network(nn.Module):
         pool: nn.Module | None = None,
         init: Callable[[Tensor], Tensor] = nn.init.xavier_uniform_,
         fixed_size: int | None = None,
+        planes: int = 1,
     ) -> None:
         super().__init__()
         self.features, self.pool, self.head = features, pool or SpatialPyramidPool((1,)), head
-        self.min_size, self.fixed_size = fixed_size or 32, fixed_size
-        self.name = ""
-        self.options: dict[str, Any] = {}
-        self.card: dict[str, Any] = {}
+        self.min_size, self.fixed_size, self.planes = fixed_size or self.min_size, fixed_size, planes
         for module in self.modules():
             if isinstance(module, nn.Conv2d | nn.Linear) and module.weight.requires_grad:
                 init(module.weight)
                 if module.bias is not None and module.bias.requires_grad:
                     nn.init.zeros_(module.bias)
 
-    def check_size(self, height: int, width: int) -> None:
-        side = self.min_size
-        if self.fixed_size is not None and (height != side or width != side):
-            raise ValueError(f"{self.name} takes only {side}x{side} images; got {height}x{width}")
-        if height < side or width < side:
-            raise ValueError(f"{self.name} takes images of at least {side}x{side}; got {height}x{width}")
-
     def forward(self, x: Tensor) -> Tensor:
+        logits = self._logits(self.features(self._batch(x)))
+        return logits if x.dim() == 4 else logits[0]
+
+    def _batch(self, x: Tensor) -> Tensor:
         check_rank(x)
         if not torch.jit.is_tracing():
-            if x.shape[-3] != 1:
-                raise ValueError(f"{self.name} takes gray images, (N, 1, H, W); got shape {tuple(x.shape)}")
-            self.check_size(x.shape[-2], x.shape[-1])
-        batch = x if x.dim() == 4 else x[None]
-        dtype = next(self.head.parameters()).dtype
+            self.check_shape(x.shape[-3], x.shape[-2], x.shape[-1])
+        batch, dtype = x if x.dim() == 4 else x[None], self._dtype()
         if dtype == torch.float64 or (dtype != torch.float32 and batch.dtype == torch.uint8):
-            batch = batch.to(dtype)  # exact: both 16-bit types hold 0..255
-        features = self.features(batch)
-        if batch.is_cpu and (lowered := autocast_dtype(batch)):
+            return batch.to(dtype)  # exact: both 16-bit types hold 0..255
+        return batch
+
+    def _dtype(self) -> torch.dtype:
+        return next(self.head.parameters()).dtype
+
+    def _logits(self, features: Tensor) -> Tensor:
+        if features.is_cpu and (lowered := autocast_dtype(features)):
             # The head is tiny, and a CPU without bfloat16 instructions would emulate them slowly.
             with torch.autocast("cpu", enabled=False):
-                logits = self.head(self.pool(features.to(dtype))).to(lowered)
-        else:
-            logits = self.head(self.pool(features))
-        return logits if x.dim() == 4 else logits[0]
+                return self.head(self.pool(features.to(self._dtype()))).to(lowered)
+        return self.head(self.pool(features))
+
+    def _scan(self, pixels: Tensor, mapped: bool) -> Reading:
+        """Only the layers up to the last pooling are tiled: the later ones' maps are small."""
+        pooling = [i for i, layer in enumerate(self.features) if any(map(_pools, layer.modules()))]
+        own_way = type(self).forward is not Network.forward or type(self.features) is not ConvStack
+        if own_way or not pooling or is_intercepted(self) or is_intercepted(self.features):
+            return super()._scan(pixels, mapped)
+        early, late = self.features[: pooling[-1] + 1], self.features[pooling[-1] + 1 :]
+        middle = tiled(early, self._batch(pixels)[0], self.device)
+        features, profile = late(middle), middle[0].float().mean((1, 2)).cpu().numpy()
+        local = self._local_odds(features) if mapped and not self.fixed_size else None
+        return Reading(self._logits(features).diff().item(), profile, local)
+
+    def _local_odds(self, features: Tensor) -> np.ndarray:
+        """The log-odds that each region would give if the whole image were like it."""
+        step = max(1, max(features.shape[2:]) / MAP_SIDE)
+        height, width = (max(1, round(side / step)) for side in features.shape[2:])
+        regions = nn.functional.adaptive_avg_pool2d(features, (height, width))[0].flatten(1).T
+        return self._logits(regions[..., None, None]).diff().view(height, width).float().cpu().numpy()
+
+
+def _pools(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.AvgPool2d) or (isinstance(layer, ConvBlock) and layer.pool)
 
 
 def perceptron(*widths: int, activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:

@@ -17,7 +17,7 @@ from ..data.seen import USES, remembered, seen
 from ..data.sources import Source, naming, some
 from ..data.spool import Spool
 from ..embedding import fingerprint
-from ..models import Network
+from ..models import Detector
 from ..progress import console, in_threads
 from .settings import Contents, Settings
 
@@ -77,7 +77,7 @@ class Corpus:
     """The covers of `sources`. The first source is split, and the others only train."""
 
     def __init__(
-        self, sources: Sequence[Decoded], settings: Settings, network: Network, by_hash: bool
+        self, sources: Sequence[Decoded], settings: Settings, network: Detector, by_hash: bool
     ) -> None:
         """`by_hash` counts only equal pixels as one photograph, as runs of format version 1 do."""
         self.sources, self.settings, self.network, self._by_hash = sources, settings, network, by_hash

@@ -14,7 +14,7 @@ from ..data.seen import USES, seen
 from ..data.sources import Source, naming
 from ..devices import send, without_tf32
 from ..files import StrPath
-from ..models import Network
+from ..models import Detector
 from ..models.storage import load
 from ..progress import in_threads
 from . import metrics
@@ -30,7 +30,7 @@ class Evaluation:
 
 @torch.no_grad()
 @without_tf32
-def score(model: Network, pairs: Iterable[Tensor]) -> np.ndarray:
+def score(model: Detector, pairs: Iterable[Tensor]) -> np.ndarray:
     """(pairs, 2) log-odds for whole (2, 1, H, W) pairs, in eval mode, so that no score depends on another."""
     training, device = model.training, next(model.parameters()).device
     model.eval()
@@ -40,7 +40,7 @@ def score(model: Network, pairs: Iterable[Tensor]) -> np.ndarray:
 
 
 def evaluate(
-    model: Network | StrPath,
+    model: Detector | StrPath,
     covers: StrPath,
     *,
     algorithm: str | None = None,
@@ -57,7 +57,7 @@ def evaluate(
     A given network stays where it is; with a `device`, a copy of it runs there.
     """
     source = Source(covers, stegos, algorithm, payload)
-    if not isinstance(model, Network):
+    if not isinstance(model, Detector):
         network = load(model).to(choose_device(device))
     else:
         network = model if device is None else copy.deepcopy(model).to(choose_device(device))
@@ -65,7 +65,7 @@ def evaluate(
 
 
 def evaluate_names(
-    model: Network, source: Source, names: Sequence[str], seed: int = 0, include_seen: bool = False
+    model: Detector, source: Source, names: Sequence[str], seed: int = 0, include_seen: bool = False
 ) -> Evaluation:
     scored = list(names) if include_seen else _unseen(model, source, names)
 
@@ -79,7 +79,7 @@ def evaluate_names(
     return Evaluation(metrics.estimates(scores), scored, scores, len(names) - len(scored))
 
 
-def _unseen(model: Network, source: Source, names: Sequence[str]) -> list[str]:
+def _unseen(model: Detector, source: Source, names: Sequence[str]) -> list[str]:
     def read(name: str) -> Identity:
         picture = source.read(source.paths[name])
         return identify(picture.pixels, picture.others)

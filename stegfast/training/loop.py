@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import backends
 from ..data.pairs import Pairs
 from ..kernels import cpu
-from ..models import Network
+from ..models import Detector
 from ..progress import Bar
 from . import metrics
 from .evaluation import score
@@ -68,7 +68,7 @@ class Trainer:
     """Every random draw follows from the seed and the step, so a resumed run repeats the same steps."""
 
     def __init__(
-        self, model: Network, recipe: Recipe, pairs: Pairs, validation: Pairs | None, team: Team, seed: int
+        self, model: Detector, recipe: Recipe, pairs: Pairs, validation: Pairs | None, team: Team, seed: int
     ) -> None:
         self.model, self.recipe, self.team = (
             model.to(team.device).train(),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -38,7 +38,7 @@ class Recipe:
     name: str
     optimizers: Callable[[nn.Module], list[Optimizer]]
     stages: tuple[Stage, ...]
-    start: Callable[[Network], None] = lambda model: None  # adjusts fresh weights
+    start: Callable[[Any], None] = lambda model: None  # adjusts fresh weights
     rate: Callable[[float, int], float] = lambda progress, step: 1.0  # multiplies the learning rates
     boost: Callable[[float], float] = lambda progress: 1.0  # multiplies the change probabilities
     split: tuple[int, int, int] = (8, 1, 1)

@@ -17,7 +17,7 @@ from ..data.mixture import Mixture
 from ..data.pairs import Pairs
 from ..data.sources import Source
 from ..files import StrPath, check_apart
-from ..models import Network
+from ..models import Detector
 from ..models.storage import digest, load, locate, save
 from ..progress import console
 from . import recipes
@@ -54,7 +54,7 @@ def train(
     check: bool = True,
     device: str | None = None,
     started: float | None = None,
-) -> Network:
+) -> Detector:
     """Trains a detector, writes it to `out`/model.safetensors and returns it. The same call resumes a run.
 
     Args:
@@ -118,7 +118,7 @@ def _prepare(
     run: Run,
     settings: Settings,
     sources: Sequence[Source],
-    network: Network,
+    network: Detector,
     plan: recipes.Recipe,
     team: Team,
     check: bool,
@@ -161,7 +161,7 @@ def _by_extension(source: Source) -> Source:
     return source
 
 
-def _plan(recipe: str, network: Network, fresh: bool) -> recipes.Recipe:
+def _plan(recipe: str, network: Detector, fresh: bool) -> recipes.Recipe:
     """The recipe, once it has started a `fresh` network. Trained weights need no easy start."""
     plan = recipes.find(recipe, network.name)
     if not fresh:
@@ -172,7 +172,7 @@ def _plan(recipe: str, network: Network, fresh: bool) -> recipes.Recipe:
     return plan
 
 
-def _network(name: str | None, start: Network | None, trainable_filters: bool) -> Network:
+def _network(name: str | None, start: Detector | None, trainable_filters: bool) -> Detector:
     name = name or (start.name if start else "wang")
     if start is not None and start.name != name:
         raise ValueError(f"the starting weights are of a {start.name} network, not {name}")

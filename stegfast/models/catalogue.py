@@ -1,0 +1,41 @@
+"""The detectors, by name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..spec import check_choice
+from . import baselines
+from .croix import croix
+from .detector import Detector
+from .wang import wang
+
+_BUILDERS: dict[str, Callable[..., Detector]] = {
+    "wang": wang,
+    "wang-linear": partial(wang, dct=False, minmax=False),
+    "wang-nonlinear": partial(wang, srm=False, dct=False),
+    "wang-all-kernel": partial(wang, dct=False),
+    "croix": croix,
+    "croix-plain-conv": partial(croix, separable=False),
+    "croix-relu": partial(croix, negative_slope=0.0),
+    "croix-global-pool": partial(croix, levels=(1,)),
+    "ye": baselines.ye,
+    "xu": baselines.xu,
+    "yedroudj": baselines.yedroudj,
+    "zhu": baselines.zhu,
+    "gbras": baselines.gbras,
+}
+NAMES = tuple(_BUILDERS)
+
+
+def create(name: str, **options: Any) -> Detector:
+    """A freshly initialised network. The Wang-Nets take `trainable=True`, to train their filters too.
+
+    >>> import torch
+    >>> create("wang")(torch.zeros(3, 1, 32, 40, dtype=torch.uint8)).shape
+    torch.Size([3, 2])
+    """
+    check_choice("the model", name, NAMES)
+    model = _BUILDERS[name](**options)
+    model.name, model.options = name, options
+    return model
