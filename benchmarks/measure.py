@@ -57,19 +57,19 @@ def measure(case, rounds=5, slot=0.1, skip=()):
                 call()
             times[who].append(seconds(call, repeats[who]))
     median = {who: statistics.median(values) * 1e3 for who, values in times.items()}
-    row = {"case (ms)": case.name} | {who: _figure(ms) for who, ms in median.items()}
+    row = {"case (ms)": case.name} | {who: figure(ms) for who, ms in median.items()}
     for ours in (who for who in calls if who.startswith(OURS)):  # each against the peers of its precision
         kind = ours.removeprefix(OURS)
         peers = [who for who in calls if who not in (ours, FLOOR) and who.endswith("bfloat16") == bool(kind)]
         if peers:
-            row[f"speed-up{kind}"] = f"{_figure(min(map(median.get, peers)) / median[ours], 2)}x"
+            row[f"speed-up{kind}"] = f"{figure(min(map(median.get, peers)) / median[ours], 2)}x"
     if "eager" in calls and "tcmalloc" not in os.environ.get("LD_PRELOAD", ""):  # which keeps freed memory
         for who in (who for who in calls if who.startswith(OURS) or who == "eager"):
             row[f"peak MB, {who}"] = f"{peak_megabytes(calls[who]):.0f}"
     return row
 
 
-def _figure(value, digits=3):
+def figure(value, digits=3):
     return f"{value:.0f}" if value >= 10 ** (digits - 1) else f"{value:#.{digits}g}".rstrip(".")
 
 

@@ -2,7 +2,7 @@
 
 __version__ = "0.1.0"
 
-from . import filters, functional, models, reference
+from . import features, filters, functional, models, reference
 from .accelerate import accelerate, explain
 from .backends import backend
 from .embedding import change_probabilities, costs, embed
@@ -23,6 +23,7 @@ __all__ = [
     "costs",
     "embed",
     "explain",
+    "features",
     "filters",
     "functional",
     "load",

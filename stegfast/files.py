@@ -70,7 +70,7 @@ def check_writable(path: StrPath, overwrite: bool) -> None:
         raise PermissionError(f"cannot write {path}: its folder is read-only")
 
 
-def write(path: StrPath, content: str | bytes) -> None:
+def write(path: StrPath, content: str | bytes | memoryview) -> None:
     """Replaces a file's content in one step, once all of the new content is on disk.
 
     Encode in memory and write here: given a file, Pillow's raw encoder overlooks a full disk.

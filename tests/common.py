@@ -92,6 +92,16 @@ def kernels_run():
         yield calls
 
 
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def assert_within(found, expected, tolerance=FRONT_END):
     """16-bit results get one unit in their last place more."""
     ulp = torch.finfo(found.dtype).eps if found.element_size() == 2 else 0

@@ -10,7 +10,7 @@ import warnings
 import typer
 
 from .. import failures
-from . import about, data, detection, training
+from . import about, data, detection, features, training
 
 app = typer.Typer(
     help="Fast CNN image steganalysis.",
@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 for command in (
     *(detection.detect, detection.calibrate),
-    *(data.prepare, data.embed, data.check),
+    *(data.prepare, data.embed, data.check, features.features),
     *(training.train, training.evaluate, training.reproduce),
     *(about.info, about.demo),
 ):
@@ -31,7 +31,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", module="PIL")  # they name no file, and a bad one gets an error anyway
     try:
         app()
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except Exception as error:  # Python's own status, 1, would mean that something was found

@@ -63,6 +63,29 @@ def _workers(values: int) -> int:
     return max(1, min(torch.get_num_threads(), values // _GRAIN))
 
 
+@lru_cache
+def _families(native: Any, passes: tuple) -> Any:
+    return native.Families(passes)
+
+
+def cooccurrences(x: Tensor, weights: Tensor | None, passes: tuple, histograms: int) -> Tensor:
+    out = torch.zeros(len(x), 2, histograms, 625, dtype=torch.float64)
+    _native.cooccurrences(_families(_native, passes), x, weights, out, torch.get_num_threads())
+    return out
+
+
+def dct_counts(x: Tensor, basis: Tensor, thresholds: Tensor) -> Tensor:
+    out = x.new_zeros(len(x), 64, 25, 4)
+    _native.dct_counts(x.contiguous(), basis, thresholds, out, torch.get_num_threads())
+    return out
+
+
+def fisher_weights(x: Tensor, shares: Tensor, means: Tensor, ridge: float, growth: float) -> Tensor | None:
+    out = x.new_empty(x.shape[1])
+    solved = _native.fisher_weights(x.contiguous(), shares, means, ridge, growth, out, _workers(x.numel()))
+    return out if solved else None
+
+
 def residuals(
     x: Tensor, bank: Bank, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, channels_last: bool
 ) -> Tensor:
