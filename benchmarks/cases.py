@@ -214,7 +214,7 @@ def loop_case(name, progress):
         batch = trainer.draw()
         return lambda: trainer.step(trainer.draw() if with_data else batch)
 
-    side, count = recipes.FAST.batch(progress, None)
+    _, side, count = recipes.FAST.stage(progress)
     return Case(
         f"{name}, {2 * count}x{side}x{side}", {OURS: partial(build, True), "bare step": partial(build, False)}
     )

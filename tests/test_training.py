@@ -19,7 +19,7 @@ import stegfast
 from stegfast import demo, devices
 from stegfast.data.folders import embed_folder
 from stegfast.data.images import read_gray, write_gray
-from stegfast.training import evaluate, evaluation, loop, metrics, recipes, reproduce, runs, soap, train
+from stegfast.training import evaluate, evaluation, loop, metrics, reproduce, runs, soap, train
 from stegfast.training.soap import Soap
 
 from .common import photographs
@@ -72,7 +72,7 @@ def test_a_killed_run_resumes_to_the_same_weights(covers, tmp_path, monkeypatch,
 @pytest.mark.parametrize("name", [name for name in stegfast.models.NAMES if name.startswith("croix")])
 def test_croix_net_starts_shallow_and_blind_to_position(name):
     model = stegfast.models.create(name)
-    recipes.FAST.start(model)
+    model.quick_start()
     features = torch.randn(1, 60, 8, 8)
     assert torch.allclose(*(model.head(model.pool(x)) for x in (features, features.flip(2))), atol=1e-5)
     assert model.features[-1].conv.weight[:, :, 1, 1].diagonal().min() > 0.8
@@ -107,7 +107,7 @@ def test_compiling_neither_skews_nor_uses_up_the_minutes(covers, tmp_path, monke
     forward, step = stegfast.models.Network.forward, loop.Trainer.step
 
     def cold_at_first(model, x):
-        kind = model.training, torch.is_grad_enabled()
+        kind = model.features[1].norm.training, torch.is_grad_enabled()
         now[0] += 0.001 if kind in kinds else compiling
         kinds.add(kind)
         return forward(model, x[[0, -1], :, :32, :32]).repeat_interleave(len(x) // 2, 0)
@@ -321,7 +321,7 @@ def test_evaluate_runs_a_given_network_on_the_given_device(covers, monkeypatch):
     model, used = stegfast.load("default"), []
     with pytest.raises(ValueError, match="'abacus' cannot be used"):
         evaluate(model, covers, **EASY, device="abacus")
-    monkeypatch.setattr(evaluation, "choose_device", torch.device)
+    monkeypatch.setattr("stegfast.models.storage.choose_device", torch.device)
     monkeypatch.setattr(evaluation, "evaluate_names", lambda network, *rest: used.append(network))
     evaluate(model, covers, **EASY, device="meta")
     assert next(used[0].parameters()).is_meta and next(model.parameters()).is_cpu
@@ -330,6 +330,7 @@ def test_evaluate_runs_a_given_network_on_the_given_device(covers, monkeypatch):
 def test_metrics_on_a_case_worked_by_hand():
     scores = np.array([[-3, 4], [-2, 3], [1, -1], [2, 0.5]])
     expected = {"accuracy": 5 / 8, "tpr": 3 / 4, "fpr": 1 / 2, "pe": 1 / 4, "auc": 3 / 4, "md5": 1 / 2}
+    expected["wauc"] = pytest.approx((2 * 0.4 + 0.1 + 0.25) / 1.4)
     assert metrics.figures(scores) == expected
     few, many = metrics.estimates(scores), metrics.estimates(np.tile(scores, (50, 1)))
     assert all(

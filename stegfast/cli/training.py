@@ -10,12 +10,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .. import files, models
+from ..models.foreign import is_import_path
 from ..models.storage import locate
 from .options import (
     WEIGHTS,
     Algorithm,
     Covers,
     Device,
+    Into,
     Json,
     Minutes,
     Overwrite,
@@ -24,15 +26,9 @@ from .options import (
     Sizes,
     Stegos,
     Steps,
+    opened,
     parse_sizes,
 )
-
-
-def _split(text: str | None) -> list[float] | None:
-    try:
-        return [float(ratio) for ratio in text.split(":")] if text is not None else None
-    except ValueError:
-        raise ValueError(f"--split takes three numbers, such as 8:1:1; got {text!r}") from None
 
 
 def _embedding(text: str) -> tuple[str, float]:
@@ -44,13 +40,22 @@ def _embedding(text: str) -> tuple[str, float]:
 def train(
     covers: Covers,
     out: Annotated[Path, Option(help="The run's folder. Repeat the command to resume.")],
-    model: Annotated[str | None, Option(help=f"{', '.join(models.NAMES)}. By default wang.")] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            help=f"{', '.join(models.NAMES)}; or package.module:callable, "
+            "which builds your own. By default wang."
+        ),
+    ] = None,
     algorithm: Algorithm = None,
     payload: Payload = None,
     stegos: Stegos = None,
     recipe: Recipe = "fast",
     minutes: Minutes = None,
     steps: Steps = None,
+    epochs: Annotated[float | None, Option(help="Or how often each training cover is drawn.")] = None,
+    lr: Annotated[float | None, Option(help="The learning rate, in place of the recipe's.")] = None,
+    batch: Annotated[int | None, Option(help="Pairs in a batch, in place of the recipe's.")] = None,
     init: Annotated[str | None, Option(help=f"Where to start. {WEIGHTS}")] = None,
     extra: Annotated[list[Path] | None, Option(help="More covers, for training only. Repeatable.")] = None,
     extra_stegos: Annotated[list[Path] | None, Option(help="Given stegos for each --extra.")] = None,
@@ -63,7 +68,9 @@ def train(
     trainable_filters: Annotated[
         bool, Option("--trainable-filters", help="Train Wang-Net's filters.")
     ] = False,
-    split: Annotated[str | None, Option(help="train:validation:test, such as 8:1:1.")] = None,
+    split: Annotated[
+        str | None, Option(help="train:validation:test, such as 8:1:1; or a file like a run's split.json.")
+    ] = None,
     split_seed: int = 0,
     seed: int = 0,
     check: Annotated[bool, Option(help="Refuse given stegos that share a key.")] = True,
@@ -89,6 +96,9 @@ def train(
         recipe=recipe,
         minutes=minutes,
         steps=steps,
+        epochs=epochs,
+        lr=lr,
+        batch=batch,
         init=init,
         extra=extras,
         extra_only=extra_only,
@@ -96,7 +106,7 @@ def train(
         mix=[_embedding(each) for each in mix or ()],
         vary=vary,
         trainable_filters=trainable_filters,
-        split=_split(split),
+        split=split,
         split_seed=split_seed,
         seed=seed,
         check=check,
@@ -118,6 +128,8 @@ def evaluate(
     seed: int = 0,
     include_seen: Annotated[bool, Option("--include-seen", help="Score training covers too.")] = False,
     roc: Annotated[Path | None, Option(help="Write an ROC plot to this file.")] = None,
+    scores: Annotated[Path | None, Option(help="Write each image's score to this CSV file.")] = None,
+    into: Into = None,
     overwrite: Overwrite = False,
     device: Device = None,
     as_json: Json = False,
@@ -127,12 +139,16 @@ def evaluate(
     from ..data.sources import Source
     from ..training import metrics, plots
 
+    if roc and scores:
+        files.check_apart([roc], [scores])
+    for path in filter(None, (roc, scores)):
+        files.check_writable(path, overwrite)
+        weights = [] if is_import_path(model) else [locate(model)]
+        files.check_apart([path], [*weights, *Source(covers, stegos, algorithm, payload).inputs()])
     if roc:
-        files.check_writable(roc, overwrite)
-        files.check_apart([roc], [locate(model), *Source(covers, stegos, algorithm, payload).inputs()])
         plots.check_format(roc)
     result = training.evaluate(
-        model,
+        opened(model, into),
         covers,
         algorithm=algorithm,
         payload=payload,
@@ -153,6 +169,8 @@ def evaluate(
         print(f"{len(result.names)} pairs; {result.left_out} covers that the model has seen were left out")
         for name, (value, low, high) in result.metrics.items():
             print(f"{metrics.TITLES[name]:28}{value:.3f}   95% interval {low:.3f} to {high:.3f}")
+    if scores:
+        result.write_scores(scores)
     if roc:
         plots.plot_roc(result.scores, roc)
 

@@ -1,1 +1,5 @@
-"""Image files, embedding, pairs and splits."""
+"""Image files, pairs of covers and stegos, and splits."""
+
+from .dataset import PairDataset
+
+__all__ = ["PairDataset"]

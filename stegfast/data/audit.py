@@ -14,7 +14,8 @@ from ..files import StrPath
 from ..progress import in_threads
 from . import keys
 from .identity import Identity, identify, photographs
-from .images import Picture, list_images, read_picture
+from .images import Picture, read_picture
+from .sources import paired
 
 KEY_REUSE = "key reuse: changes that correlate with another image's"
 LARGE_CHANGES = "changes beyond ±1"
@@ -42,7 +43,7 @@ def check(covers: StrPath, stegos: StrPath) -> Audit:
 
     JPEG pairs are changed in their coefficients, so they are not held to ±1 or tested for key reuse.
     """
-    cover_paths, stego_paths = list_images(covers, besides=stegos), list_images(stegos, besides=covers)
+    cover_paths, stego_paths = paired(covers, stegos)
     identities: dict[str, Identity] = {}
 
     def read(name: str) -> tuple[Picture, Picture]:
@@ -79,9 +80,9 @@ def compare(names: list[str], read: Callable[[str], tuple[Picture, Picture]]) ->
             cover, stego = read(name)
         except ValueError as error:
             return _Pair(fault=("unreadable files", str(error)))
-        if cover.pixels.shape != stego.pixels.shape:
+        if cover.pixels.shape[-2:] != stego.pixels.shape[-2:]:
             return _Pair(fault=("pairs of different sizes", name))
-        changes = stego.pixels.numpy().astype(np.int16) - cover.pixels.numpy()
+        changes = stego.pixels.numpy().astype(np.int16) - cover.pixels.numpy()  # gray meets each plane
         pair = _Pair(fingerprint(cover.pixels), change_rate=np.count_nonzero(changes) / changes.size)
         if not pair.change_rate:
             pair.fault = ("identical pairs", name)

@@ -221,6 +221,11 @@ def read_picture(path: files.StrPath) -> Picture:
     return picture
 
 
+def is_jpeg(path: files.StrPath) -> bool:
+    with Image.open(path, formats=_formats()) as image:
+        return image.format in _JPEG
+
+
 def read_gray(path: files.StrPath) -> Tensor:
     """uint8 (H, W). True colour is refused: turning it gray would blur away a change of ±1."""
     if (pixels := read_picture(path).pixels).dim() > 2:

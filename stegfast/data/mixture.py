@@ -10,6 +10,7 @@ from PIL import Image, ImageFilter
 from torch import Tensor
 
 from ..embedding import check_payload
+from .images import as_image, as_pixels
 from .sources import Source
 
 Random = np.random.Generator
@@ -21,8 +22,8 @@ def _shifts(repeat: int) -> tuple[int, int]:
 
 def resized_shape(shape: Sequence[int], size: int | None, repeat: int = 0) -> tuple[int, ...]:
     """With its shorter side at most `size`: enlarging would make an unnaturally smooth cover."""
-    scale = 1 if size is None else min(1, size / min(shape))
-    return tuple(round(side * scale) - shift for side, shift in zip(shape, _shifts(repeat), strict=True))
+    scale = 1 if size is None else min(1, size / min(shape[-2:]))
+    return tuple(round(side * scale) - shift for side, shift in zip(shape[-2:], _shifts(repeat), strict=True))
 
 
 def resized(
@@ -30,14 +31,14 @@ def resized(
 ) -> Tensor:
     """A square comes out as `prepare` makes it. The next three `repeat`s sample it a pixel further on."""
     (height, width), (down, right) = resized_shape(cover.shape, size, repeat), _shifts(repeat)
-    step_y, step_x = cover.shape[0] / (height + down), cover.shape[1] / (width + right)
+    step_y, step_x = cover.shape[-2] / (height + down), cover.shape[-1] / (width + right)
     box = (
         right,
         down,
-        min(right + width * step_x, cover.shape[1]),
-        min(down + height * step_y, cover.shape[0]),
+        min(right + width * step_x, cover.shape[-1]),
+        min(down + height * step_y, cover.shape[-2]),
     )
-    return torch.from_numpy(np.array(Image.fromarray(cover.numpy()).resize((width, height), kernel, box)))
+    return as_pixels(as_image(cover).resize((width, height), kernel, box))
 
 
 def grainier(cover: Tensor, deviation: float, random: Random) -> Tensor:
@@ -60,9 +61,7 @@ def _sharpen(image: Image.Image, random: Random) -> Image.Image:
 
 
 def _grain(image: Image.Image, random: Random) -> Image.Image:
-    return Image.fromarray(
-        grainier(torch.from_numpy(np.array(image)), random.uniform(0.6, 2.5), random).numpy()
-    )
+    return as_image(grainier(as_pixels(image), random.uniform(0.6, 2.5), random))
 
 
 def _compress(image: Image.Image, random: Random) -> Image.Image:
@@ -84,8 +83,8 @@ _EDITS: Sequence[Callable[[Image.Image, Random], Image.Image]] = (
 
 def varied(cover: Tensor, size: int | None, random: Random) -> Tensor:
     """As another camera or editor might have left it: any resampling filter, then one common edit."""
-    image = Image.fromarray(resized(cover, size, kernel=int(random.choice(list(Image.Resampling)))).numpy())
-    return torch.from_numpy(np.array(_EDITS[int(random.integers(len(_EDITS)))](image, random)))
+    image = as_image(resized(cover, size, kernel=int(random.choice(list(Image.Resampling)))))
+    return as_pixels(_EDITS[int(random.integers(len(_EDITS)))](image, random))
 
 
 @dataclass

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import devices
 from ..embedding import change
 from ..progress import in_threads
+from .crops import JPEG_GRID, crops
 from .sources import Source
 from .spool import Spool
 
@@ -34,8 +35,10 @@ class Pairs:
             pixels.append(cover)
             codes.append(code)
             shapes.append(cover.shape)
-        self._shapes: np.ndarray = np.array(shapes)
-        self._starts = np.cumsum([0, *self._shapes.prod(1)])
+        self._shapes: np.ndarray = np.array([shape[-2:] for shape in shapes])
+        self.planes = 1 if len(shapes[0]) == 2 else 3
+        self._starts = np.cumsum([0, *self.planes * self._shapes.prod(1)])
+        self._grid = JPEG_GRID if any(source.is_jpeg_pair(name) for source, name in covers) else 1
         self._covers, self._codes = (
             torch.from_numpy(pixels.bytes),
             torch.from_numpy(codes.bytes.view(np.int16)),
@@ -46,6 +49,12 @@ class Pairs:
     def __len__(self) -> int:
         return len(self._shapes)
 
+    @property
+    def least_shape(self) -> tuple[int, int, int]:
+        """The planes, height and width of its smallest image."""
+        height, width = self._shapes[self._shapes.prod(1).argmin()].tolist()
+        return self.planes, height, width
+
     def draw_on(self, device: torch.device) -> None:
         """Makes batches there. A GPU with room takes all the pixels; any other device gets only the crops."""
         self._device, size = device, self._covers.nbytes + self._codes.nbytes
@@ -53,21 +62,24 @@ class Pairs:
             self._covers, self._codes = self._covers.to(device), self._codes.to(device)
 
     def whole(self, index: int) -> Tensor:
-        """uint8 (2, 1, H, W): a cover and its stored stego."""
+        """uint8 (2, planes, H, W): a cover and its stored stego."""
         span = slice(*self._starts[index : index + 2])
-        return torch.stack([self._covers[span], self._codes[span].byte()]).view(2, 1, *self._shapes[index])
+        return torch.stack([self._covers[span], self._codes[span].byte()]).view(2, -1, *self._shapes[index])
 
     def batch(
         self, indices: Sequence[int], side: int | None, random: np.random.Generator, boost: float = 1.0
     ) -> Tensor:
-        """uint8 (2n, 1, h, w): n covers, then their stegos, each pair cropped and turned alike.
+        """uint8 (2n, planes, h, w): n covers, then their stegos, each pair cropped and turned alike.
 
         Crops are at most `side` square, and no larger than the batch's smallest image. `boost`
         multiplies the change probabilities.
         """
-        rows, columns = self._crops(np.asarray(indices), side, random)
-        lines = devices.send(torch.from_numpy(np.hstack([rows, columns])), self._covers.device)
-        places = lines[:, None, : rows.shape[1], None] + lines[:, None, None, rows.shape[1] :]
+        shapes = self._shapes[list(indices)]
+        rows, columns = crops(shapes, side, random, self._grid)
+        planes = self._starts[list(indices), None] + shapes.prod(1, keepdims=True) * np.arange(self.planes)
+        lines = np.hstack([(planes[..., None] + rows[:, None]).reshape(len(rows), -1), columns])
+        sent, width = devices.send(torch.from_numpy(lines), self._covers.device), columns.shape[1]
+        places = sent[:, :-width].view(len(rows), self.planes, -1, 1) + sent[:, None, None, -width:]
         covers, codes = (devices.send(t.take(places), self._device) for t in (self._covers, self._codes))
 
         chances = codes * (boost / _SCALE)
@@ -79,28 +91,6 @@ class Pairs:
         flipping = devices.send(torch.from_numpy(flips), self._device) if flips.any() else None
         fresh = change(covers, chances, chances, draws, flipping)
         return torch.cat([covers, torch.where(codes < 0, codes.byte(), fresh)])
-
-    def _crops(
-        self, indices: np.ndarray, side: int | None, random: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """(n, h) and (n, w). A row's number and a column's add up to a pixel's place among all the pixels."""
-        shapes = self._shapes[indices]
-        steps = np.stack([shapes[:, 1], np.ones_like(indices)], 1)
-        tall = shapes[:, :1] > shapes[:, 1:]  # these lie on their side
-        shapes, steps = (np.where(tall, each[:, ::-1], each) for each in (shapes, steps))
-        sizes, draws = shapes.min(0).clip(max=side or 2**31), random.random((len(indices), 5))
-        corners = (draws[:, :2] * (shapes - sizes + 1)).astype(np.int64)
-
-        def line(axis: int) -> np.ndarray:
-            along = np.arange(sizes[axis])
-            along = np.where(draws[:, [2 + axis]] < 0.5, along, along[::-1])
-            return (corners[:, [axis]] + along) * steps[:, [axis]]
-
-        rows, columns = self._starts[indices, None] + line(0), line(1)
-        if sizes[0] != sizes[1]:  # then all turn, or none
-            return (columns, rows) if random.random() < 0.5 else (rows, columns)
-        turned = draws[:, [4]] < 0.5
-        return np.where(turned, columns, rows), np.where(turned, rows, columns)
 
 
 def _encode(source: Source, name: str, fresh: bool) -> tuple[np.ndarray, np.ndarray]:

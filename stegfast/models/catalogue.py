@@ -8,6 +8,8 @@ from ..spec import check_choice
 from . import baselines
 from .croix import croix
 from .detector import Detector
+from .siastegnet import SiaStegNet
+from .srnet import SRNet
 from .wang import wang
 
 _BUILDERS: dict[str, Callable[..., Detector]] = {
@@ -24,12 +26,17 @@ _BUILDERS: dict[str, Callable[..., Detector]] = {
     "yedroudj": baselines.yedroudj,
     "zhu": baselines.zhu,
     "gbras": baselines.gbras,
+    "srnet": SRNet,
+    "siastegnet": SiaStegNet,
 }
 NAMES = tuple(_BUILDERS)
+COLOUR_NAMES = tuple(name for name in NAMES if name.startswith(("wang", "croix", "srnet")))
 
 
 def create(name: str, **options: Any) -> Detector:
-    """A freshly initialised network. The Wang-Nets take `trainable=True`, to train their filters too.
+    """A freshly initialised network.
+
+    The Wang-Nets take `trainable=True`, to train their filters too. Those of COLOUR_NAMES take `planes=3`.
 
     >>> import torch
     >>> create("wang")(torch.zeros(3, 1, 32, 40, dtype=torch.uint8)).shape

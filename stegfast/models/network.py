@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..layers import ConvBlock, ConvStack, SpatialPyramidPool
 from ..layers.hooks import is_intercepted
 from ..spec import autocast_dtype, check_rank
-from .detector import Detector, Reading
+from .detector import KINDS, Detector, Reading
 from .tiling import tiled
 
 MAP_SIDE = 96  # regions, at most
@@ -35,6 +35,8 @@ class Network(Detector):
         planes: int = 1,
     ) -> None:
         super().__init__()
+        if planes not in KINDS:
+            raise ValueError(f"planes must be 1, for gray, or 3, for colour; got {planes!r}")
         self.features, self.pool, self.head = features, pool or SpatialPyramidPool((1,)), head
         self.min_size, self.fixed_size, self.planes = fixed_size or self.min_size, fixed_size, planes
         for module in self.modules():

@@ -105,18 +105,24 @@ def load(path: files.StrPath, into: nn.Module | None = None) -> nn.Module:
     try:
         header, tensors = _read(path)
         model = _built(header) if into is None else as_detector(into)
-        if misfit := _misfit(tensors, model.module.state_dict()):
-            named = "the network that it names" if into is None else model.name
-            raise ValueError(f"its tensors do not fit {named}: {misfit}")
-        card = dict(header["card"]) if header else {}
-        model.module.load_state_dict(tensors, assign=into is None)
+        fill(model, tensors, header["card"] if header else {}, assign=into is None)
     except KeyError as error:
         raise ValueError(f"cannot load {path}: it is damaged: its header lacks {error}") from error
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"cannot load {path}: {error}") from error
-    model.card.clear()
-    model.card.update(card)
     return (model if into is None else into).eval()
+
+
+def fill(
+    model: Detector, tensors: Mapping[str, torch.Tensor], card: Mapping[str, Any], assign: bool = False
+) -> None:
+    """Gives a model these weights and this card, or leaves it as it was."""
+    if misfit := _misfit(tensors, model.module.state_dict()):
+        raise ValueError(f"its tensors do not fit {model.name}: {misfit}")
+    facts = dict(card)
+    model.module.load_state_dict(tensors, assign=assign)
+    model.card.clear()
+    model.card.update(facts)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -139,12 +145,22 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     return header, tensors
 
 
+def contents(path: files.StrPath) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The tensors and the card that `save` wrote, whatever their network."""
+    try:
+        header, tensors = _read(Path(path))
+        return tensors, header["card"]
+    except (KeyError, ValueError) as error:
+        raise ValueError(f"cannot load {path}: {error}") from error
+
+
 def is_weights(path: files.StrPath) -> bool:
     """Whether `save` wrote this file."""
     try:
-        return bool(_read(Path(path))[0])
-    except (KeyError, ValueError):
+        contents(path)
+    except ValueError:
         return False
+    return True
 
 
 def _built(header: Mapping[str, Any]) -> Detector:

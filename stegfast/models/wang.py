@@ -8,12 +8,14 @@ from ..layers import ConvBlock, ConvStack, JointResiduals
 from .network import Network
 
 
-def wang(srm: bool = True, dct: bool = True, minmax: bool = True, trainable: bool = False) -> Network:
+def wang(
+    srm: bool = True, dct: bool = True, minmax: bool = True, trainable: bool = False, planes: int = 1
+) -> Network:
     front = JointResiduals(srm, dct, minmax, padding="reflect", trainable=trainable)
     block = partial(ConvBlock, threshold=3.0)  # BatchNorm, ReLU, TLU
     features = ConvStack(
         front,
-        block(front.out_channels, 32, 3),
+        block(planes * front.out_channels, 32, 3),
         block(32, 32, 3),
         block(32, 32, 3, pool=True),
         block(32, 32, 5, pool=True),
@@ -22,4 +24,4 @@ def wang(srm: bool = True, dct: bool = True, minmax: bool = True, trainable: boo
         block(32, 16, 3),
         block(16, 16, 3),
     )
-    return Network(features, nn.Linear(16, 2))
+    return Network(features, nn.Linear(16, 2), planes=planes)

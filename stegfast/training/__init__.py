@@ -2,6 +2,7 @@
 
 from .evaluation import evaluate
 from .experiments import reproduce
+from .recipes import Recipe, Stage
 from .workflow import train
 
-__all__ = ["evaluate", "reproduce", "train"]
+__all__ = ["Recipe", "Stage", "evaluate", "reproduce", "train"]

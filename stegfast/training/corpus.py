@@ -30,6 +30,7 @@ class Decoded(Source):
         self.paths, self.stego_paths = source.paths, source.stego_paths
         self.identities: dict[Path, Identity] = {}
         self._places: dict[Path, tuple[int, bool]] = {}  # in the spool; whether it is a JPEG
+        self.in_colour: set[Path] = set()
         covers, paths = set(self.paths.values()), [*self.paths.values(), *self.stego_paths.values()]
 
         def read(path: Path) -> Picture:
@@ -43,10 +44,15 @@ class Decoded(Source):
         for place, picture in enumerate(in_threads(read, paths, "reading images", progress)):
             self._places[paths[place]] = place, picture.jpeg
             self._spool.append(picture.pixels.numpy())
+            if picture.pixels.dim() == 3:
+                self.in_colour.add(paths[place])
 
     def read(self, path: Path) -> Picture:
         place, jpeg = self._places[path]
         return Picture(torch.from_numpy(self._spool[place].copy()), jpeg)
+
+    def is_jpeg(self, path: Path) -> bool:
+        return self._places[path][1]
 
     def hashes(self, paths: dict[str, Path]) -> dict[str, str]:
         return {name: self.identities[path].hashes[0] for name, path in paths.items()}
@@ -65,6 +71,20 @@ class Decoded(Source):
             console.print(
                 f"Some pairs differ by more than ±1, as after resizing or a wrong pairing: {some(names)}"
             )
+
+
+def agree_on_planes(sources: Sequence[Decoded]) -> int:
+    """A colour set may hold a few gray photographs. A gray set holds no colour ones."""
+    pairs = [(s.paths[name], s.stego_paths.get(name), s.in_colour) for s in sources for name in s.paths]
+    found = [cover if cover in colour else stego for cover, stego, colour in pairs if colour & {cover, stego}]
+    if 0 < len(found) < len(pairs) / 2:
+        raise ValueError(
+            f"most of the images are gray, but these are in colour: {some(map(str, found))}; "
+            "`stegfast prepare` makes covers of one kind"
+        )
+    for source in sources:
+        source.colour = bool(found)
+    return 3 if found else 1
 
 
 class Cover(NamedTuple):
@@ -89,7 +109,7 @@ class Corpus:
         pixels, identity = source.cover(name), source.identities[source.paths[name]]
         with naming(source.paths[name]):
             for shape in self.mixture.shapes(pixels.shape):
-                self.network.check_size(*shape)
+                self.network.check_shape(3 if source.colour else 1, *shape)
         first = [fingerprint(resized(pixels, size)) for size in self.mixture.sizes[:1]]
         return Cover(source, name, replace(identity, hashes=(*identity.hashes, *first)))
 
@@ -99,23 +119,36 @@ class Corpus:
             [Identity(c.identity.hashes) if self._by_hash else c.identity for c in self.covers]
         )
 
-    def split(self) -> dict[str, list[str]]:
-        """The names in each part. What the starting weights have seen keeps its part."""
+    def split(self, given: Sequence[float] | splits.Parts) -> splits.Parts:
+        """The names in each part. Under ratios, what the starting weights have seen keeps its part."""
+        if isinstance(given, dict):
+            self._check_apart(given)
+            return given
         identities, labels = [cover.identity for cover in self.covers], np.array(self._photographs)
         known = {use: labels[seen(self.network.card, identities, use)].tolist() for use in USES}
         by_name = dict(zip(self.sources[0].paths, self._photographs, strict=False))
-        return splits.split(by_name, self.settings.split, self.settings.split_seed, **known)
+        return splits.split(by_name, given, self.settings.split_seed, **known)
+
+    def _check_apart(self, parts: splits.Parts) -> None:
+        pixels, first = {c.name: c.identity.hashes[0] for c in self._own}, dict[str, tuple[str, str]]()
+        for part, names in parts.items():
+            for name in names:
+                other, other_part = first.setdefault(pixels[name], (name, part))
+                if other_part != part:
+                    raise ValueError(
+                        f"the split puts one image into {other_part} as {other}, and into {part} as {name}"
+                    )
 
     def deal(self, parts: dict[str, list[str]]) -> None:
         """Sets the `training` and `validation` covers, and the card's entries for them, `seen`."""
         own = {cover.name: cover for cover in self._own}
-        pool = [] if self.settings.extra_only else [own[name] for name in parts["train"]]
-        if extras := self.covers[len(own) :]:
-            labels = dict(zip(own, self._photographs, strict=False))
-            held_out = {labels[name] for name in parts["validation"] + parts["test"]}
-            pool += [
-                c for c, p in zip(extras, self._photographs[len(own) :], strict=True) if p not in held_out
-            ]
+        labels = dict(zip(own, self._photographs, strict=False))
+        held_out = {labels[name] for name in parts["validation"] + parts["test"]}
+        listed = [] if self.settings.extra_only else parts["train"]
+        self.withheld = [name for name in listed if labels[name] in held_out]  # only lists can give any
+        pool = [own[name] for name in listed if labels[name] not in held_out]
+        extras = zip(self.covers[len(own) :], self._photographs[len(own) :], strict=True)
+        pool += [cover for cover, label in extras if label not in held_out]
 
         copies, first = self.mixture.copies, self.mixture.first(self.sources[0])
         self.training = [(copy, c.name) for c in pool for copy in copies(c.source, c.identity.hashes[0])]

@@ -1,21 +1,25 @@
 """Measures a detector on covers that it has not seen."""
 
-import copy
+import csv
+import io
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+import scipy.special
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..backends import choose_device
+from .. import files
 from ..data.identity import Identity, identify
 from ..data.seen import USES, seen
 from ..data.sources import Source, naming
-from ..devices import send, without_tf32
+from ..devices import send
 from ..files import StrPath
 from ..models import Detector
-from ..models.storage import load
+from ..models.detector import scoring
+from ..models.storage import for_scoring
 from ..progress import in_threads
 from . import metrics
 
@@ -27,20 +31,26 @@ class Evaluation:
     scores: np.ndarray  # (pairs, 2): each cover's log-odds of stego, then its stego's
     left_out: int  # covers that the model was trained or validated on
 
+    def write_scores(self, path: StrPath) -> None:
+        """As CSV, with a row for each image."""
+        writer = csv.writer(text := io.StringIO())
+        writer.writerow(["name", "kind", "label", "score", "log_odds"])
+        for name, pair in zip(self.names, self.scores.astype(float), strict=True):
+            cell = f"'{name}" if name[0] in "=+-@\t\r" else name  # or a spreadsheet would run it
+            for label, (kind, odds) in enumerate(zip(("cover", "stego"), pair, strict=True)):
+                writer.writerow([cell, kind, label, scipy.special.expit(odds), odds])
+        files.write(Path(path), text.getvalue().encode(errors="surrogateescape"))
 
-@torch.no_grad()
-@without_tf32
+
 def score(model: Detector, pairs: Iterable[Tensor]) -> np.ndarray:
-    """(pairs, 2) log-odds for whole (2, 1, H, W) pairs, in eval mode, so that no score depends on another."""
-    training, device = model.training, next(model.parameters()).device
-    model.eval()
-    logits = [model(send(pair, device)).float() for pair in pairs]
-    model.train(training)
+    """(pairs, 2) log-odds for whole (2, planes, H, W) pairs."""
+    with scoring(model):
+        logits = [model(send(pair, model.device)).float() for pair in pairs]
     return torch.stack(logits).diff()[..., 0].cpu().numpy()
 
 
 def evaluate(
-    model: Detector | StrPath,
+    model: nn.Module | StrPath,
     covers: StrPath,
     *,
     algorithm: str | None = None,
@@ -54,14 +64,14 @@ def evaluate(
 
     The model's card lists the covers that it was trained and validated on, and these are left out
     with their copies, unless `include_seen`. So the folder that a run trained on yields its test split.
-    A given network stays where it is; with a `device`, a copy of it runs there.
+    A given module stays where it is; with a `device`, a copy of it runs there.
     """
-    source = Source(covers, stegos, algorithm, payload)
-    if not isinstance(model, Detector):
-        network = load(model).to(choose_device(device))
-    else:
-        network = model if device is None else copy.deepcopy(model).to(choose_device(device))
-    return evaluate_names(network, source, list(source.paths), seed, include_seen)
+    source, detector = Source(covers, stegos, algorithm, payload), for_scoring(model, device)
+    if detector.planes == 3:  # a colour set may hold a few gray photographs
+        if all(source.cover(name).dim() == 2 for name in source.paths) and stegos is None:
+            raise ValueError(f"{detector.name} takes colour images, and all those in {covers} are gray")
+        source = replace(source, colour=True)
+    return evaluate_names(detector, source, list(source.paths), seed, include_seen)
 
 
 def evaluate_names(
@@ -69,13 +79,15 @@ def evaluate_names(
 ) -> Evaluation:
     scored = list(names) if include_seen else _unseen(model, source, names)
 
-    def read(name: str) -> Tensor:
-        cover = source.cover(name)
+    def checked(name: str, pair: Tensor) -> Tensor:
         with naming(source.paths[name]):
-            model.check_size(*cover.shape)
-        return torch.stack([cover, source.stego(name, cover, seed)])[:, None]
+            model.check_shape(*pair.shape[1:])
+        return pair
 
-    scores = score(model, in_threads(read, scored, "evaluating"))
+    pairs = in_threads(lambda name: source.pair(name, seed), scored, "evaluating")
+    scores = score(model, map(checked, scored, pairs))
+    if not np.isfinite(scores).all():
+        raise ValueError("the model's scores are not finite, so its weights are unusable")
     return Evaluation(metrics.estimates(scores), scored, scores, len(names) - len(scored))
 
 

@@ -62,6 +62,7 @@ ROWS = {
             "gbras",
         ),
         *("croix+second-set", "croix+cross-source", "croix+pooled", "croix+arbitrary-sizes"),
+        "siastegnet+arbitrary-sizes",
     ),
 }
 NEED_A_SECOND_SET = ("second-set", "cross-source", "pooled")
@@ -96,7 +97,7 @@ class Rectangles(Source):
     def read(self, path: Path) -> Picture:
         cover, jpeg, others = whole = super().read(path)
         random = np.random.default_rng(int(fingerprint(cover), 16))
-        for axis, side in enumerate(cover.shape):
+        for axis, side in zip((-2, -1), cover.shape[-2:], strict=True):
             length = int(random.integers(side * 3 // 4, side + 1))
             cover = cover.narrow(axis, int(random.integers(side - length + 1)), length)
         return Picture(cover.contiguous(), jpeg, (whole.pixels, *others))
@@ -137,7 +138,7 @@ def reproduce(
     cells, out, source = grid(paper, rows), Path(out), Source(covers, None, *SETTINGS[0])
     common: dict[str, Any] = {"minutes": minutes, "steps": steps, "seed": seed, "device": device}
     common |= {"recipe": paper if recipe == "paper" else recipe, "split": recipes.find(paper, paper).split}
-    size, chosen = source.cover(next(iter(source.paths))).shape, choose_device(device)
+    size, chosen = source.cover(next(iter(source.paths))).shape[-2:], choose_device(device)
     sources = [source] if second is None else [source, Source(second, None, *SETTINGS[0])]
     files.check_apart([out], [path for each in sources for path in each.inputs()])
     notes = _check_earlier(paper, out, covers, second)
@@ -161,13 +162,14 @@ def reproduce(
             notes[cell.row] = f"it takes only {side}x{side} covers"
         else:
             done, used = run(cell), cell.source(covers)
-            if not (done.folder / "test.json").exists():
-                model, parts = load(done.weights).to(chosen), done.split(used.paths)
+            model, record = load(done.weights).to(chosen), done.folder / "test.json"
+            if not record.exists() or record.stat().st_mtime_ns < done.weights.stat().st_mtime_ns:  # extended
+                parts = done.split(used.paths)
                 if parts is None:
                     raise FileNotFoundError(f"{done.folder} has lost its split.json")
                 test = evaluate_names(model, used, parts["test"])
                 result = {"pairs": len(test.names), "minutes": model.card["minutes"], **test.metrics}
-                files.write(done.folder / "test.json", json.dumps(result))
+                files.write(record, json.dumps(result))
             files.write(out / "table.md", _table(paper, out, notes))
     out.mkdir(parents=True, exist_ok=True)
     files.write(out / "table.md", table := _table(paper, out, notes))

@@ -4,28 +4,29 @@ import copy
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import backends
 from ..data.pairs import Pairs
 from ..kernels import cpu
 from ..models import Detector
+from ..models.storage import contents
 from ..progress import Bar
 from . import metrics
 from .evaluation import score
-from .recipes import Recipe, growth
+from .modes import Modes
+from .recipes import Recipe
 from .runs import Run
 from .team import Team
 
 CHECKPOINT_SECONDS = 20
-VALIDATIONS = 10
+WARM_STEPS = 50  # over which the learning rate comes back, once a finished run is extended
 VALIDATION_SHARE = 0.03  # of a time budget, at most
 WARM_UP_SHARE = 0.25  # and of compiling: the rest is off the clock, or it could leave no time to train
 SETTLING_BATCHES = 12
@@ -41,6 +42,8 @@ class State:
     progress: float = 0.0  # 0..1, by steps or by the clock
     seconds: float = 0.0
     frozen: bool = False
+    budget: float | None = None  # that `progress` is a share of, in the run's own unit
+    extended_at: int | None = None  # a step
     losses: list[Tensor] = dataclasses.field(default_factory=list)  # since the last validation
     log: list[dict[str, float]] = dataclasses.field(default_factory=list)
     best: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # by validation loss
@@ -51,6 +54,7 @@ class Budget:
     started: float  # on time.monotonic
     seconds: float | None = None
     steps: int | None = None
+    epochs: float | None = None  # what the steps come to, if that is how they were given
 
 
 @lru_cache(maxsize=2)
@@ -68,76 +72,81 @@ class Trainer:
     """Every random draw follows from the seed and the step, so a resumed run repeats the same steps."""
 
     def __init__(
-        self, model: Detector, recipe: Recipe, pairs: Pairs, validation: Pairs | None, team: Team, seed: int
+        self,
+        model: Detector,
+        recipe: Recipe,
+        pairs: Pairs,
+        validation: Pairs | None,
+        team: Team,
+        seed: int,
+        lr: float | None = None,
     ) -> None:
-        self.model, self.recipe, self.team = (
-            model.to(team.device).train(),
-            recipe.grown(growth(team.device)),
-            team,
-        )
+        """`lr` replaces the recipe's first learning rate, and the others keep their ratios to it."""
+        self.model, self.recipe, self.team = model.to(team.device), recipe, team
         self.pairs, self.validation, self.seed = pairs, validation, seed
         pairs.draw_on(team.device)
-        self.optimizers = recipe.optimizers(model)
-        self.rates = [optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
+        self.optimizers = recipe.built(model.module)
+        rates = [group["lr"] for group in self._groups()]
+        self.rates = rates if lr is None else [lr * (rate / rates[0]) for rate in rates]
         self.state = State()
-        self.bfloat16 = recipe.bfloat16 and _gains_by_autocast(team.device)
+        self.bfloat16 = recipe.bfloat16 and model.suits_16_bits and _gains_by_autocast(team.device)
         self.forward = team.wrap(model)
-        for module in model.modules():
-            if isinstance(module, nn.Dropout2d) and not recipe.dropout:
-                module.p = 0.0
+        self.modes = Modes(model, recipe.dropout)
+        self.modes.train(frozen=False)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def draw(self) -> Tensor:
         state = self.state
-        side, count = self.recipe.batch(state.progress, self.model.fixed_size)
+        _, side, count = self.recipe.stage(state.progress)
         places = (divmod(state.drawn + i, len(self.pairs)) for i in range(count))
         indices = [_shuffled(len(self.pairs), self.seed, epoch)[i] for epoch, i in places]
         state.drawn += count
         random = np.random.default_rng([self.seed, state.step, self.team.rank, 1])
-        if self.recipe.dropout:
+        if self.modes.dropout:
             torch.manual_seed(random.integers(2**63))
         return self.pairs.batch(indices, side, random, self.recipe.boost(state.progress))
 
     def step(self, images: Tensor) -> None:
         """`images` is n covers and then their n stegos."""
         state = self.state
-        if state.progress >= self.recipe.freeze and self.model.training:
+        if state.progress >= self.recipe.freeze and not self.modes.frozen:
             self._freeze()
         loss = self._loss(self.forward, images)
         loss.backward()
-        for optimizer, rate in zip(self.optimizers, self.rates, strict=True):
-            optimizer.param_groups[0]["lr"] = rate * self.recipe.rate(state.progress, state.step)
+        scale = self.recipe.rate(state.progress, state.step)
+        if state.extended_at is not None:
+            scale *= min(1, (state.step - state.extended_at + 1) / WARM_STEPS)
+        for group, rate in zip(self._groups(), self.rates, strict=True):
+            group["lr"] = rate * scale
+        for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
         state.losses.append(loss.detach())
         state.step += 1
 
-    def _loss(self, network: nn.Module, images: Tensor) -> Tensor:
+    def _loss(self, forward: Callable[[Tensor], Any], images: Tensor) -> Tensor:
         labels = torch.arange(len(images), device=images.device) // (len(images) // 2)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
-            return F.cross_entropy(network(images), labels)
+            return (self.recipe.loss or self.model.loss)(forward(images), labels)
 
     def _freeze(self) -> None:
         self._settle(SETTLING_BATCHES)
         self.team.share(self.model.buffers())
         self.state.frozen = True
-        self.model.eval()
+        self.modes.train(frozen=True)
 
     @torch.no_grad()
     def _settle(self, batches: int) -> None:
         """Fits the BatchNorm statistics to the present weights, at the true payload."""
-        norms = {m: m.momentum for m in self.model.modules() if isinstance(m, nn.BatchNorm2d)}
-        if not norms or not self.recipe.settle or self.state.frozen:
+        if not self.recipe.settle or self.state.frozen:
             return
         unfrozen = min(self.state.progress, math.nextafter(self.recipe.freeze, 0))  # its batches are larger
-        side, count = self.recipe.batch(unfrozen, self.model.fixed_size)
+        _, side, count = self.recipe.stage(unfrozen)
         random = np.random.default_rng([self.seed, self.state.step, 0, 2])
-        for batch in range(batches):
-            for norm in norms:
-                norm.momentum = 1 / (batch + 1)
-            indices = random.integers(len(self.pairs), size=count).tolist()
-            self.model(self.pairs.batch(indices, side, random))
-        for norm, momentum in norms.items():
-            norm.momentum = momentum
+        draws = (random.integers(len(self.pairs), size=count).tolist() for _ in range(batches))
+        self.modes.settle(self.pairs.batch(indices, side, random) for indices in draws)
 
     def validate(self) -> None:
         state = self.state
@@ -149,7 +158,7 @@ class Trainer:
         row = {"step": state.step, "minutes": state.seconds / 60, "train_loss": _mean(state.losses)}
         row |= {"validation_loss": metrics.cross_entropy(scores), **metrics.figures(scores)}
         if all(row["validation_loss"] < earlier["validation_loss"] for earlier in state.log):
-            state.best = copy.deepcopy(self.model.state_dict())
+            state.best = copy.deepcopy(self.model.module.state_dict())
         state.log.append(row)
 
     def _warm_up(self) -> float:
@@ -159,11 +168,12 @@ class Trainer:
         """
         start, model, recipe = time.monotonic(), self.model, self.recipe
         weights = copy.deepcopy(model.state_dict())
-        images = self.pairs.batch([0], recipe.batch(0, model.fixed_size)[0], np.random.default_rng(0))
-        for training in {recipe.freeze > 0, recipe.freeze >= 1}:  # its first mode and its last
-            loss = self._loss(model.train(training), images)
+        images = self.pairs.batch([0], recipe.stage(0).side, np.random.default_rng(0))
+        for frozen in {recipe.freeze <= 0, recipe.freeze < 1}:  # its first mode and its last
+            self.modes.train(frozen)
+            loss = self._loss(model.outputs, images)
             torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
-        model.train()
+        self.modes.train(frozen=False)
         self._settle(1)
         if self.validation is not None:
             score(model, [self.validation.whole(0)])
@@ -187,19 +197,17 @@ class Trainer:
         each_pair = (time.monotonic() - middle) / len(sample)
         return (middle - start) * SETTLING_BATCHES + each_pair * len(self.validation)
 
-    def fit(self, budget: Budget, run: Run) -> None:
-        """Trains from the run's checkpoint, if it has one, until the budget is spent."""
-        if saved := run.checkpoint():
-            self._restore(saved)
-        state, team = self.state, self.team
+    def fit(self, budget: Budget, run: Run, callback: Callable[[dict[str, float]], object] | None) -> None:
+        """Trains until the budget is spent, and leaves the best weights in the model."""
+        state, team, most = self.state, self.team, self.recipe.validations
         origin, resumed_at = budget.started - state.seconds, state.progress
         if budget.seconds is None:
             assert budget.steps is not None
-            validations, end = min(VALIDATIONS, 1 + budget.steps // 100), 0.0
+            validations, end = min(most, math.ceil(budget.epochs or (1 + budget.steps // 100))), 0.0
         else:
             origin += team.agree(max(0.0, self._warm_up() - WARM_UP_SHARE * budget.seconds))
             cost = team.agree(self._validation_seconds())
-            validations = max(1, min(VALIDATIONS, int(VALIDATION_SHARE * budget.seconds / cost)))
+            validations = max(1, min(most, int(VALIDATION_SHARE * budget.seconds / cost)))
             end = origin + budget.seconds - 1.5 * cost - CLOSING_SECONDS
         begin = saved_at = time.monotonic()
 
@@ -220,25 +228,37 @@ class Trainer:
                     if team.leads:
                         self.validate()
                         run.save_log(state.log)
+                        if callback is not None:
+                            callback(dict(state.log[-1]))
                     state.losses = []
                 if team.leads and now - saved_at > CHECKPOINT_SECONDS:
-                    run.save_checkpoint(self._snapshot())
+                    run.save_checkpoint(self.snapshot())
                     saved_at = now
                 note = f", validation accuracy {state.log[-1]['accuracy']:.1%}" if state.log else ""
                 bar.update(state.progress, f"step {state.step}{note}")
         if team.leads:
-            self.model.load_state_dict(state.best)
+            self.model.module.load_state_dict(state.best)
 
-    def _snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        return {"model": self.model.state_dict(), "optimizers": optimizers, "state": vars(self.state)}
+        return {"model": self.model.module.state_dict(), "optimizers": optimizers, "state": vars(self.state)}
 
-    def _restore(self, saved: dict[str, Any]) -> None:
-        self.model.load_state_dict(saved["model"])
-        for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
-            optimizer.load_state_dict(state)
-        self.state = State(**saved["state"])
-        self.state.losses = [loss.to(self.team.device) for loss in self.state.losses]
+    def resume(self, run: Run, budget: float) -> None:
+        """Goes on from the run's checkpoint, or from its finished weights, now with this budget."""
+        if saved := run.checkpoint():
+            self.model.module.load_state_dict(saved["model"])
+            for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
+                optimizer.load_state_dict(state)
+            self.state = State(**saved["state"])
+            self.state.losses = [loss.to(self.team.device) for loss in self.state.losses]
+        elif run.weights.exists():
+            weights, card = contents(run.weights)
+            self.model.module.load_state_dict(weights)
+            steps, seconds = card["steps"], 60 * card["minutes"]
+            self.state = State(steps, steps, 1.0, seconds, extended_at=steps, log=run.log(), best=weights)
+        state = self.state
+        state.progress *= (state.budget or run.budget() or budget) / budget
+        state.budget, state.frozen = budget, state.frozen and state.progress >= self.recipe.freeze
 
 
 def _mean(losses: Sequence[Tensor]) -> float:

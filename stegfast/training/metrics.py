@@ -14,6 +14,7 @@ TITLES = {
     "pe": "least total error, P_E",
     "auc": "area under the ROC curve",
     "md5": "missed at 5% false alarms",
+    "wauc": "ALASKA's weighted AUC",
 }
 RESAMPLES = 500
 
@@ -42,8 +43,17 @@ def figures(scores: np.ndarray) -> dict[str, float]:
         (fpr + 1 - tpr).min() / 2,
         auc(fpr, tpr),
         1 - tpr[fpr <= 0.05].max(),
+        _weighted_auc(fpr, tpr),
     ]
     return dict(zip(TITLES, map(float, values), strict=True))
+
+
+def _weighted_auc(fpr: np.ndarray, tpr: np.ndarray) -> float:
+    """The area under a true positive rate of 0.4 counts twice, and the whole is scaled to at most 1."""
+    knee = int(np.searchsorted(tpr, 0.4))
+    crossing = np.interp(0.4, tpr[knee - 1 : knee + 1], fpr[knee - 1 : knee + 1])
+    fpr, tpr = np.insert(fpr, knee, crossing), np.insert(tpr, knee, 0.4)
+    return auc(fpr, tpr + np.minimum(tpr, 0.4)) / 1.4
 
 
 def cross_entropy(scores: np.ndarray) -> float:

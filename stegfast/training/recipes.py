@@ -1,23 +1,25 @@
 """How to train: each paper's own way, and a fast one. `progress` runs from 0 to 1 over the budget."""
 
+import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import backends, devices
-from ..layers import ConvBlock, FilterBank, JointResiduals
-from ..models import Network
+from ..models import Detector
 from ..spec import check_choice
-from .soap import Soap
+from . import optimizers
+from .optimizers import trained
 
 # The stages below suit a CPU. A GPU would finish such a batch before Python had queued the next, so it
 # gets one more for each 6 GB that it has: the larger GPUs are the faster ones.
 BYTES_A_BATCH, MOST_BATCHES = 6 * 10**9, 16
+CROP_SIDES = 48, 64, 96, 128, 192  # to try on a network that refuses smaller ones
 
 
 def growth(device: torch.device) -> int:
@@ -35,25 +37,82 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to train. docs/training.md says what each field does."""
+
     name: str
-    optimizers: Callable[[nn.Module], list[Optimizer]]
-    stages: tuple[Stage, ...]
-    start: Callable[[Any], None] = lambda model: None  # adjusts fresh weights
+    optimizers: Callable[[nn.Module], Optimizer | Sequence[Optimizer]]
+    stages: Sequence[Stage] = (Stage(0, None, 16),)
     rate: Callable[[float, int], float] = lambda progress, step: 1.0  # multiplies the learning rates
+    loss: Callable[[Any, Tensor], Tensor] | None = None  # of the outputs and labels, in place of the model's
     boost: Callable[[float], float] = lambda progress: 1.0  # multiplies the change probabilities
     split: tuple[int, int, int] = (8, 1, 1)
     epochs: int | None = 100  # the budget if none is given
-    dropout: bool = True
+    validations: int = 10  # at most
+    quick_start: bool = False  # adjust a built-in network's fresh weights
+    dropout: bool = True  # of the built-in networks
     freeze: float = math.inf  # the progress from which BatchNorm keeps its statistics, as in eval mode
     settle: bool = False  # fit the BatchNorm statistics afresh before each validation
-    bfloat16: bool = False  # under autocast, where the device gains by it
+    bfloat16: bool = False  # under autocast, where the device gains by it and the network suits it
 
-    def batch(self, progress: float, fixed_size: int | None) -> tuple[int | None, int]:
-        """The crops' side and the number of pairs. A model of fixed size gets about as many pixels."""
-        _, side, pairs = [stage for stage in self.stages if stage.start <= progress][-1]
-        if fixed_size is None or side is None:
-            return side, pairs
-        return fixed_size, max(2, pairs * side**2 // fixed_size**2)
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "stages", tuple(sorted((Stage(*s) for s in self.stages), key=lambda s: s[0]))
+        )
+        sound = all(pairs > 0 and (side is None or side > 0) for _, side, pairs in self.stages)
+        if not (self.stages and self.stages[0].start == 0 and sound):
+            raise ValueError(f"stages start at 0, and have sides and pairs over zero; got {self.stages}")
+        if self.validations < 1:
+            raise ValueError(f"a recipe needs at least one validation; got {self.validations}")
+
+    def stage(self, progress: float) -> Stage:
+        return [stage for stage in self.stages if stage.start <= progress][-1]
+
+    def steps(self, pairs: float) -> int:
+        """How many it takes to draw so many pairs."""
+        ends = [*(min(1, stage.start) for stage in self.stages[1:]), 1]
+        mean = sum((end - min(1, s.start)) * s.pairs for s, end in zip(self.stages, ends, strict=True))
+        return math.ceil(round(pairs / mean, 6))
+
+    def built(self, module: nn.Module) -> list[Optimizer]:
+        if not trained(module):
+            raise ValueError(f"{type(module).__name__} has no parameter that needs a gradient")
+        made = self.optimizers(module)
+        return [made] if isinstance(made, Optimizer) else list(made)
+
+    def mark(self, module: nn.Module) -> str:
+        """Its name, and for a recipe of one's own a digest of what it does."""
+        if self is NAMED.get(self.name):
+            return self.name
+        groups = [
+            (type(o).__name__, len(g["params"]), g["lr"], o.defaults)
+            for o in self.built(module)
+            for g in o.param_groups
+        ]
+        curves = [(self.rate(i / 20, i**3), self.boost(i / 20)) for i in range(20)]
+        fields = {k: getattr(v, "__name__", v) for k, v in vars(self).items()}
+        return f"{self.name} {hashlib.sha256(repr((groups, curves, fields)).encode()).hexdigest()[:8]}"
+
+    def fitted(self, model: Detector, planes: int, height: int, width: int) -> "Recipe":
+        """With crops that the model takes, from images of this shape, and about as many pixels a batch."""
+
+        def takes(side: int) -> bool:
+            try:
+                model.check_shape(planes, min(side, height), min(side, width))
+            except ValueError:
+                return False
+            return True
+
+        def fit(stage: Stage) -> Stage:
+            if stage.side is None or takes(stage.side):
+                return stage
+            side = next((s for s in CROP_SIDES if s > stage.side and takes(s)), None)
+            pixels = height * width if side is None else side**2
+            return Stage(stage.start, side, max(2, stage.pairs * stage.side**2 // pixels))
+
+        return replace(self, stages=tuple(map(fit, self.stages)))
+
+    def batched(self, pairs: int) -> "Recipe":
+        return replace(self, stages=[stage._replace(pairs=pairs) for stage in self.stages])
 
     def grown(self, factor: int) -> "Recipe":
         """With about `factor` times the pixels in each batch of crops: twice the side first, then more pairs.
@@ -70,57 +129,13 @@ class Recipe:
         return replace(self, stages=tuple(map(grow, self.stages)))
 
 
-def _trained(model: nn.Module) -> list[nn.Parameter]:
-    return [p for p in model.parameters() if p.requires_grad]
-
-
-def _fast_optimizers(model: nn.Module) -> list[Optimizer]:
-    """SOAP for the convolutions. Trainable filters learn slowly, or they would drift off high-pass."""
-    convolutions = {m.weight for m in model.modules() if isinstance(m, nn.Conv2d)}
-    filters = {m.weight for m in model.modules() if isinstance(m, FilterBank | JointResiduals)}
-    wide = {m.weight for m in model.modules() if isinstance(m, nn.Linear) and m.in_features > 128}
-    parameters = _trained(model)
-
-    def adam(chosen: set, rate: float) -> list[Optimizer]:
-        members = [p for p in parameters if p in chosen]
-        return [torch.optim.AdamW(members, rate, (0.9, 0.99), fused=True)] if members else []
-
-    rest = set(parameters) - convolutions - filters - wide
-    return [
-        Soap([p for p in parameters if p in convolutions], 7e-3),
-        *adam(rest, 7e-3),
-        *adam(wide, 3e-4),
-        *adam(filters, 1e-5),
-    ]
-
-
-@torch.no_grad()
-def _shallow_start(model: Network) -> None:
-    """Starts Croix-Net as a shallow network, which learns far sooner than eleven random layers.
-
-    Each convolution begins near the identity, and the head sees only the pyramid's global average.
-    """
-    if not model.name.startswith("croix"):
-        return
-    for block in model.features:
-        if isinstance(block, ConvBlock):
-            for conv in filter(None, (block.depthwise, block.conv)):
-                outputs, inputs, side, _ = conv.weight.shape
-                channels = torch.arange(outputs)
-                signs = torch.where(channels < conv.in_channels, 1.0, -1.0)  # new channels see the other half
-                conv.weight.mul_(0.5)[channels, channels % inputs, side // 2, side // 2] += signs
-    first = next(model.head.parameters())  # (512, cells * channels), with the global cell last
-    if finer := first.shape[1] - outputs:
-        first.mul_(4)[:, :finer] = 0
-
-
 # BatchNorm over a few pairs shows the network which image of each is the stego. That speeds up the
 # start, but is gone in eval mode. So batches grow, and the statistics freeze for the last, large crops.
 FAST = Recipe(
     "fast",
-    _fast_optimizers,
+    optimizers.fast,
     (Stage(0, 48, 28), Stage(0.3, 64, 32), Stage(0.6, 64, 64), Stage(0.88, 128, 12)),
-    start=_shallow_start,
+    quick_start=True,
     freeze=0.88,
     rate=lambda progress, step: min((step + 1) / 50, 1, (1 - progress) / 0.7),
     boost=lambda progress: 4 ** max(0, 1 - progress / 0.2),
@@ -156,21 +171,38 @@ TUNE = replace(
 )
 WANG = Recipe(
     "wang",
-    lambda model: [torch.optim.Adadelta(_trained(model), 0.4, rho=0.95, eps=1e-8)],
+    lambda model: torch.optim.Adadelta(trained(model), 0.4, rho=0.95, eps=1e-8),
     (Stage(0, None, 8),),
     rate=lambda progress, step: 0.95 ** (step // 2000),
 )
 CROIX = Recipe(
     "croix",
-    lambda model: [torch.optim.SGD(_trained(model), 1e-3, momentum=0.95, weight_decay=2e-4)],
+    lambda model: torch.optim.SGD(trained(model), 1e-3, momentum=0.95, weight_decay=2e-4),
     (Stage(0, None, 32),),
     split=(4, 1, 5),
 )
+SRNET = Recipe(
+    "srnet",
+    lambda model: [  # only the convolutions' weights decay
+        torch.optim.Adamax(weights, 1e-3, weight_decay=2e-4 * decays)
+        for decays in (True, False)
+        if (weights := [p for p in trained(model) if (p.dim() == 4) == decays])
+    ],
+    rate=lambda progress, step: 1 if progress < 0.8 else 0.1,
+)
+SIASTEGNET = Recipe(
+    "siastegnet",
+    lambda model: torch.optim.Adamax(trained(model), 1e-3, weight_decay=1e-4),
+    rate=lambda progress, step: 0.1 ** ((progress >= 0.6) + (progress >= 0.8)),
+)
+NAMED = {recipe.name: recipe for recipe in (FAST, LONG, TUNE, WANG, CROIX, SRNET, SIASTEGNET)}
+# Only the Croix paper compares with these two.
+_PAPERS = NAMED | {"zhu": CROIX, "gbras": CROIX}
 
 
-def find(name: str, model: str) -> Recipe:
-    """For "paper": Croix-Net's for it and the two baselines that only its paper has, else Wang-Net's."""
-    paper = CROIX if model.startswith(("croix", "zhu", "gbras")) else WANG
-    named = {"fast": FAST, "long": LONG, "tune": TUNE, "paper": paper, "wang": WANG, "croix": CROIX}
-    check_choice("recipe", name, tuple(named))
-    return named[name]
+def find(recipe: str | Recipe, model: str) -> Recipe:
+    """For "paper": that of the model's own paper if it is here, and otherwise Wang-Net's."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    check_choice("recipe", recipe, (*NAMED, "paper"))
+    return NAMED.get(recipe) or _PAPERS.get(model.partition("-")[0], WANG)

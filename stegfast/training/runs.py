@@ -17,7 +17,7 @@ from .. import failures, files
 from ..data.splits import PARTS
 from ..progress import console
 from .plots import plot_curve
-from .settings import Contents, Settings
+from .settings import BUDGETS, Contents, Settings
 
 FORMAT_VERSION = 2
 # Version 1 knew `init` by its file's hash. These are shipped files whose cards have changed since.
@@ -27,7 +27,7 @@ _SHIPPED_DIGESTS = {"6d189299b8a28193": "22aa5d4d6ecb5c07", "7d53d83081d0e661": 
 class Run:
     def __init__(self, folder: files.StrPath) -> None:
         self.folder = Path(folder)
-        self.weights = self.folder / "model.safetensors"  # written last: the mark of a finished run
+        self.weights = self.folder / "model.safetensors"
         self._record, self._split = self.folder / "run.json", self.folder / "split.json"
         self._checkpoint = self.folder / "checkpoint.pt"
 
@@ -61,10 +61,20 @@ class Run:
             raise ValueError(
                 f"{self._record} has format version {record['version']}: it needs a newer stegfast"
             )
+        if "epochs" not in record:  # then there was no other number of them
+            record["epochs"] = None if record.get("minutes") or record.get("steps") else 100
         return record
 
+    def budget(self) -> float | None:
+        """The one that it was last given."""
+        return next(filter(None, map(self.record().get, BUDGETS)), None)
+
+    def has_spent(self, budget: float) -> bool:
+        """The weights are written last, and a checkpoint beside them means that the run was extended."""
+        return self.weights.exists() and not self._checkpoint.exists() and budget <= (self.budget() or 0)
+
     def check(self, facts: Settings | Contents, init_file: files.StrPath | None = None) -> None:
-        """Raises unless the folder is free, or holds a run that agrees with these facts."""
+        """Raises unless the folder is free, or holds a run with these facts or a smaller budget."""
         if not (saved := self.record()):
             return
         given = json.loads(json.dumps(asdict(facts)))
@@ -72,7 +82,8 @@ class Run:
             digests = _SHIPPED_DIGESTS | ({files.sha256(init_file)[:16]: given["init"]} if init_file else {})
             saved = given | saved | {"init": digests.get(saved.get("init", ""), saved.get("init"))}
         for key, value in given.items():
-            if saved.get(key) != value:
+            larger = key in BUDGETS and None not in (value, saved.get(key)) and value > saved[key]
+            if saved.get(key) != value and not larger:
                 setting = f"with {key} {saved.get(key)}, not {value}"
                 raise FileExistsError(
                     f"{self.folder} holds a run "
@@ -88,11 +99,11 @@ class Run:
                 f"{self._record} did not say which stegos it had; these are now recorded as its own."
             )
         record = {"version": saved.get("version", FORMAT_VERSION), **asdict(settings), **asdict(contents)}
-        if not saved.keys() >= record.keys():
+        if not saved.keys() >= record.keys() or settings.budget != self.budget():
             files.write(self._record, json.dumps(record, indent=1))
 
     def split(self, names: Collection[str]) -> dict[str, list[str]] | None:
-        """The saved split of the covers of these names, if there is one."""
+        """The saved split, if there is one, which must list each of these names once."""
         if not self._split.exists():
             return None
         parts = files.read_record(self._split, PARTS, remedy := "delete it to split the covers again")
@@ -126,8 +137,15 @@ class Run:
     def drop_checkpoint(self) -> None:
         self._checkpoint.unlink(missing_ok=True)
 
+    def log(self) -> list[dict[str, float]]:
+        if not (path := self.folder / "log.csv").exists():
+            return []
+        with path.open(newline="") as file:
+            rows = [{key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(file)]
+        return [row | {"step": int(row["step"])} for row in rows]
+
     def save_log(self, log: Sequence[Mapping[str, float]]) -> None:
-        writer = csv.DictWriter(text := io.StringIO(), log[0])
+        writer = csv.DictWriter(text := io.StringIO(), log[-1])
         writer.writeheader()
         writer.writerows(log)
         files.write(self.folder / "log.csv", text.getvalue())

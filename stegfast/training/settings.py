@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ..data.mixture import Mixture
-from ..data.splits import check_ratios
+
+BUDGETS = ("minutes", "steps", "epochs")
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,16 @@ class Settings:
     model: str
     options: Mapping[str, Any]
     init: str | None  # the digest of the starting weights
+    design: str | None  # the digest of a given module's layers
     stegos: str  # how they are made, in words
     extra: Sequence[str]  # the same, for each extra folder
     recipe: str
     minutes: float | None
     steps: int | None
-    split: Sequence[float]
+    epochs: float | None
+    lr: float | None
+    batch: int | None
+    split: Sequence[float] | str  # ratios, or the digest of given lists
     split_seed: int
     seed: int
     extra_only: bool
@@ -30,16 +35,22 @@ class Settings:
     processes: int
 
     def __post_init__(self) -> None:
-        if self.minutes is not None and self.steps is not None:
-            raise ValueError("give minutes or steps, not both")
-        for name, value in (("minutes", self.minutes), ("steps", self.steps)):
-            if value is not None and not 0 < value < math.inf:
+        if len(given := [name for name in BUDGETS if getattr(self, name) is not None]) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
+        for name in (*BUDGETS, "lr", "batch"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be over zero and finite; got {value}")
+        if self.batch is not None and self.batch != int(self.batch):
+            raise ValueError(f"batch is a whole number of pairs; got {self.batch}")
         if not 0 <= self.seed < 2**63:
             raise ValueError(f"seed must be from 0 to 2^63 - 1; got {self.seed}")
         if self.extra_only and not self.extra:
             raise ValueError("extra_only needs an extra folder to train on")
-        check_ratios(self.split)
+
+    @property
+    def budget(self) -> float:
+        """In whichever unit it was given."""
+        return self.minutes or self.steps or self.epochs or 0
 
 
 @dataclass(frozen=True)

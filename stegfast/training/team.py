@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..backends import choose_device
+from ..models import Detector
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,23 @@ class Team:
         if self.size > 1:
             dist.all_reduce(torch.zeros(1))
 
-    def wrap(self, model: nn.Module) -> nn.Module:
-        return DistributedDataParallel(model, broadcast_buffers=False) if self.size > 1 else model
+    def wrap(self, model: Detector) -> Callable[[Tensor], Any]:
+        """`model.outputs`, with gradients averaged over the processes."""
+        if self.size == 1:
+            return model.outputs
+        unknown = model.module is not model  # it may have parameters that take no part
+        return DistributedDataParallel(
+            _Outputs(model), broadcast_buffers=False, find_unused_parameters=unknown
+        )
+
+
+class _Outputs(nn.Module):
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Any:
+        return self.model.outputs(images)
 
 
 @contextlib.contextmanager

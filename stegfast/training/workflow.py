@@ -3,71 +3,86 @@
 import contextlib
 import copy
 import dataclasses
-import math
+import hashlib
+import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from .. import __version__, models
+from .. import __version__
+from ..data import splits
 from ..data.images import named_as_image
 from ..data.mixture import Mixture
 from ..data.pairs import Pairs
-from ..data.sources import Source
+from ..data.sources import Source, some
 from ..files import StrPath, check_apart
-from ..models import Detector
-from ..models.storage import digest, load, locate, save
+from ..models import storage
 from ..progress import console
 from . import recipes
-from .corpus import Corpus, Decoded, contents
+from .corpus import Corpus, Decoded, agree_on_planes, contents
 from .loop import Budget, Trainer
+from .recipes import Recipe
 from .runs import Run
 from .settings import Settings
+from .starting import Model, Start
 from .team import Team, join
 
+DEFAULT_MINUTES = 30
 CHANCE_AUC = 0.55
 
 
 def train(
     covers: StrPath | Source,
     out: StrPath,
-    model: str | None = None,
+    model: Model | None = None,
     *,
     algorithm: str | None = None,
     payload: float | None = None,
     stegos: StrPath | None = None,
-    recipe: str = "fast",
+    recipe: str | Recipe = "fast",
     minutes: float | None = None,
     steps: int | None = None,
-    init: StrPath | None = None,
+    epochs: float | None = None,
+    lr: float | None = None,
+    batch: int | None = None,
+    callback: Callable[[dict[str, float]], object] | None = None,
+    init: Model | None = None,
     extra: Sequence[StrPath | Source] = (),
     extra_only: bool = False,
     sizes: Sequence[int] = (),
     mix: Sequence[tuple[str, float]] = (),
     vary: float = 0.0,
     trainable_filters: bool = False,
-    split: Sequence[float] | None = None,
+    split: splits.Given | None = None,
     split_seed: int = 0,
     seed: int = 0,
     check: bool = True,
     device: str | None = None,
     started: float | None = None,
-) -> Detector:
-    """Trains a detector, writes it to `out`/model.safetensors and returns it. The same call resumes a run.
+) -> Any:
+    """Trains a detector, writes it to `out`/model.safetensors and returns it.
+
+    The same call resumes a run, and one with a larger budget extends it.
 
     Args:
         covers: a folder; or a `Source`, in place of `algorithm`, `payload` and `stegos` too.
-        model: one of `models.NAMES`; by default that of `init`, or "wang".
+        model: one of `models.NAMES`, by default that of `init` or "wang". Or a module, which is trained
+            in place from the weights that it has; or "package.module:callable", which gives one.
         algorithm, payload: embed afresh each time a cover is drawn. Or give a folder of `stegos`.
-        recipe: "fast", "long" or "tune"; "wang" or "croix" for that paper's; "paper" for the model's own.
-        minutes, steps: the budget. By default 30 minutes for the first three, and 100 epochs for the others.
+        recipe: "fast", "long" or "tune"; a paper's, as "wang"; "paper", the model's own; or a `Recipe`.
+        minutes, steps, epochs: the budget. By default 30 minutes for the first three, else 100 epochs.
+        lr, batch: the learning rate and the pairs in a batch, in place of the recipe's.
+        callback: gets the figures of each validation, a row of log.csv.
         init: weights to start from. Covers that they have seen stay out of the test split.
         extra: more folders of covers for training only; a `Source` for one with given stegos.
         extra_only: train on `extra` alone, so that `covers` only validate and test.
         sizes, mix, vary: train on several copies of each cover; see `data.mixture.Mixture`.
-        split: train:validation:test, in place of the recipe's. It depends on `split_seed`, not `seed`.
+        split: ratios of train:validation:test, dealt by `split_seed` and not `seed`. Or lists of names
+            as in split.json, or such a file.
         check: refuse given stegos in which `stegfast check` finds that keys were reused.
         started: when the `minutes` began, on `time.monotonic`; by default, now.
     """
@@ -82,74 +97,111 @@ def train(
 
     with join(device) as team, torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
         torch.manual_seed(seed % 2**63)
-        start = None if init is None else load(init)
-        network = _network(model, start, trainable_filters)
-        plan = _plan(recipe, network, fresh=start is None)
+        start, run = Start.of(model, init, trainable_filters), Run(out)
+        plan = recipes.find(recipe, start.detector.name)
+        if plan is recipes.TUNE and start.fresh:
+            raise ValueError("the recipe tune needs trained weights to start from: give --init")
+        if (minutes, steps, epochs) == (None, None, None):
+            minutes, epochs = None if plan.epochs else DEFAULT_MINUTES, plan.epochs
+        parts = splits.understood(plan.split if split is None else split, source.paths)
         settings = Settings(
-            model=network.name,
-            options=network.options,
-            init=None if start is None else digest(start),
+            model=start.detector.name,
+            options=start.detector.options,
+            init=run.record()["init"] if start.came_from(run.weights) else start.digest(),
+            design=start.design(),
             stegos=str(source),
             extra=[str(each) for each in extras],
-            recipe=plan.name,
-            minutes=30 if minutes is None and steps is None and plan.epochs is None else minutes,
+            recipe=plan.mark(start.detector.module),
+            minutes=minutes,
             steps=steps,
-            split=split or plan.split,
+            epochs=epochs,
+            lr=lr,
+            batch=batch,
+            split=_digest(parts) if isinstance(parts, dict) else parts,
             split_seed=split_seed,
             seed=seed,
             extra_only=extra_only,
             mixture=Mixture(sizes, mix, vary) or None,
             processes=team.size,
         )
-        run = Run(out)
-        with run.claimed() if team.leads else contextlib.nullcontext():
+        with run.claimed() if team.leads else contextlib.nullcontext(), start.put_back():
             team.wait()  # the folder exists
-            run.check(settings, None if init is None else locate(init))
-            if prepared := _prepare(run, settings, [source, *extras], network, plan, team, check):
-                trainer, steps = prepared
-                trainer.fit(Budget(started, settings.minutes and settings.minutes * 60, steps), run)
+            run.check(settings, storage.locate(init) if isinstance(init, str | os.PathLike) else None)
+            decoded = _read(run, [source, *extras], team)
+            if not run.has_spent(settings.budget):
+                for each in decoded if check else ():
+                    each.check_stegos(warn=team.leads)
+                trainer, card = _begin(run, settings, decoded, start, plan, parts, team)
+                trainer.fit(_budget(settings, trainer, started), run, callback)
                 if team.leads:
-                    _finish(run, trainer, source)
+                    _finish(run, trainer, card, source)
+            elif team.leads:
+                run.describe(settings, contents(decoded))
             team.wait()
-            return load(run.weights) if run.weights.exists() else network.eval()
+            if not start.given:
+                return storage.load(run.weights)
+            storage.load(run.weights, into=start.detector.module)
+    return (model if isinstance(model, nn.Module) else start.detector.module).eval()
 
 
-def _prepare(
-    run: Run,
-    settings: Settings,
-    sources: Sequence[Source],
-    network: Detector,
-    plan: recipes.Recipe,
-    team: Team,
-    check: bool,
-) -> tuple[Trainer, int | None] | None:
-    """Reads the images and begins the run. Gives its trainer and number of steps, unless it has finished."""
+def _digest(parts: splits.Parts) -> str:
+    return f"lists {hashlib.sha256(repr(parts).encode()).hexdigest()[:8]}"
+
+
+def _read(run: Run, sources: Sequence[Source], team: Team) -> list[Decoded]:
     first_format = run.record().get("version") == 1
     decoded = [Decoded(_by_extension(s) if first_format else s, run.folder, team.leads) for s in sources]
-    run.check(read := contents(decoded))
-    if run.weights.exists():
-        if team.leads:
-            run.describe(settings, read)
-        return None
-    for each in decoded if check else ():
-        each.check_stegos(warn=team.leads)
-    corpus = Corpus(decoded, settings, network, by_hash=first_format)
-    corpus.deal(parts := run.split(decoded[0].paths) or corpus.split())
+    run.check(contents(decoded))
+    return decoded
+
+
+def _begin(
+    run: Run,
+    settings: Settings,
+    sources: Sequence[Decoded],
+    start: Start,
+    plan: Recipe,
+    given: Sequence[float] | splits.Parts,
+    team: Team,
+) -> tuple[Trainer, dict[str, Any]]:
+    """Deals the covers, and begins or resumes the run. Gives its trainer, and the card that it will earn."""
+    network = start.network(agree_on_planes(sources))
+    corpus = Corpus(sources, settings, network, by_hash=run.record().get("version") == 1)
+    saved = None if isinstance(given, dict) else run.split(sources[0].paths)
+    corpus.deal(parts := saved or corpus.split(given))
     if (count := len(corpus.training)) < team.size:
         raise ValueError(f"{count} training cover(s) are too few for {team.size} process(es)")
+    if corpus.withheld and team.leads:
+        console.print(f"Not training on what looks like a copy of a held-out cover: {some(corpus.withheld)}")
+
+    pairs = Pairs(corpus.training[team.rank :: team.size], run.folder, progress=team.leads)
+    validation = Pairs(corpus.validation, run.folder, fresh=False) if team.leads else None
+    if start.is_trained:  # then it needs no easy start
+        plan = dataclasses.replace(plan, boost=lambda progress: 1.0)
+    elif start.fresh and plan.quick_start:
+        network.quick_start()
+    plan = plan.grown(recipes.growth(team.device)).fitted(network, *pairs.least_shape)
+    if settings.batch is not None:
+        plan = plan.batched(int(settings.batch))
+    trainer = Trainer(network, plan, pairs, validation, team, settings.seed, settings.lr)
+    trainer.resume(run, settings.budget)
+    extended = run.weights.exists()
+    card = storage.contents(run.weights)[1] if extended else _card(settings, corpus, pairs.planes)
 
     team.wait()  # everyone has looked at the folder
-    pairs = Pairs(corpus.training[team.rank :: team.size], run.folder, progress=team.leads)
-    validation = None
     if team.leads:
-        validation = Pairs(corpus.validation, run.folder, fresh=False)
-        run.describe(settings, read)
+        if trainer.state.step:  # first, since it tells how much of which budget is spent
+            run.save_checkpoint(trainer.snapshot())
+        run.describe(settings, contents(sources))
         run.save_split(parts)
-    network.card = _card(settings, sources, network.card) | corpus.seen
-    steps = settings.steps
-    if settings.minutes is None and steps is None and plan.epochs is not None:
-        steps = math.ceil(plan.epochs * count / (plan.batch(0, None)[1] * team.size))
-    return Trainer(network, plan, pairs, validation, team, settings.seed), steps
+    return trainer, card
+
+
+def _budget(settings: Settings, trainer: Trainer, started: float) -> Budget:
+    if settings.epochs is None:
+        return Budget(started, settings.minutes and settings.minutes * 60, settings.steps)
+    steps = trainer.team.agree(trainer.recipe.steps(settings.epochs * len(trainer.pairs)))
+    return Budget(started, None, int(steps), settings.epochs)
 
 
 def _by_extension(source: Source) -> Source:
@@ -161,35 +213,9 @@ def _by_extension(source: Source) -> Source:
     return source
 
 
-def _plan(recipe: str, network: Detector, fresh: bool) -> recipes.Recipe:
-    """The recipe, once it has started a `fresh` network. Trained weights need no easy start."""
-    plan = recipes.find(recipe, network.name)
-    if not fresh:
-        return dataclasses.replace(plan, boost=lambda progress: 1.0)
-    if plan is recipes.TUNE:
-        raise ValueError("the recipe tune needs trained weights to start from: give --init")
-    plan.start(network)
-    return plan
-
-
-def _network(name: str | None, start: Detector | None, trainable_filters: bool) -> Detector:
-    name = name or (start.name if start else "wang")
-    if start is not None and start.name != name:
-        raise ValueError(f"the starting weights are of a {start.name} network, not {name}")
-    if trainable_filters and not name.startswith("wang"):
-        raise ValueError(f"only the Wang-Nets have optionally trainable filters; got {name!r}")
-    network = models.create(
-        name, **(start.options if start else {}) | ({"trainable": True} if trainable_filters else {})
-    )
-    if start is not None:
-        network.load_state_dict(start.state_dict(), strict=False)  # filters that were fixed have no state
-        network.card = start.card
-    return network
-
-
-def _card(settings: Settings, sources: Sequence[Source], earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """What is known before training. `earlier` is the card of the starting weights."""
-    data, *extra = (Path(each.covers).resolve().name for each in sources)
+def _card(settings: Settings, corpus: Corpus, planes: int) -> dict[str, Any]:
+    """What is known before training."""
+    data, *extra = (Path(each.covers).resolve().name for each in corpus.sources)
     facts = {
         "stegfast": __version__,
         "data": data,
@@ -199,18 +225,22 @@ def _card(settings: Settings, sources: Sequence[Source], earlier: Mapping[str, A
         "recipe": settings.recipe,
     }
     kept = (*facts, "steps", "minutes", "validation", "init", "credit")
-    return facts | {"init": {key: fact for key, fact in earlier.items() if key in kept} or None}
+    earlier = {key: fact for key, fact in corpus.network.card.items() if key in kept}
+    jpeg = all(cover.source.is_jpeg_pair(cover.name) for cover in corpus.covers)
+    return facts | {"planes": planes, "jpeg": jpeg, "init": earlier or None} | corpus.seen
 
 
-def _finish(run: Run, trainer: Trainer, source: Source) -> None:
+def _finish(run: Run, trainer: Trainer, card: Mapping[str, Any], source: Source) -> None:
     log = trainer.state.log
     best = min(log, key=lambda row: row["validation_loss"])
-    trainer.model.card |= {
-        "steps": log[-1]["step"],
-        "minutes": round(log[-1]["minutes"], 2),
-        "validation": {key: figure for key, figure in best.items() if key != "minutes"},
-    }
-    save(trainer.model, run.weights)
+    trainer.model.card.clear()
+    trainer.model.card.update(
+        card,
+        steps=log[-1]["step"],
+        minutes=round(log[-1]["minutes"], 2),
+        validation={key: figure for key, figure in best.items() if key != "minutes"},
+    )
+    storage.save(trainer.model, run.weights)
     run.drop_checkpoint()
     if max(row["auc"] for row in log) < CHANCE_AUC:
         console.print(f"Validation AUC stayed at chance. {_likely_cause(source, trainer.recipe, trainer)}")
@@ -223,7 +253,7 @@ def _likely_cause(source: Source, plan: recipes.Recipe, trainer: Trainer) -> str
             f"The training loss fell, so the network has memorised its {len(trainer.pairs)} covers: add more."
         )
     if plan.epochs is not None:
-        return "The papers' recipes can take thousands of steps to leave a loss of 0.69: try --recipe fast."
+        return "A plain recipe can take thousands of steps to leave a loss of 0.69: try --recipe fast."
     if state.step < 200:
         return f"{state.step} steps are too few: raise --minutes or --steps."
     if source.stegos is not None:

@@ -1,0 +1,135 @@
+"""The network that a run begins with."""
+
+import contextlib
+import copy
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import models
+from ..files import StrPath
+from ..models import Detector
+from ..models.catalogue import COLOUR_NAMES
+from ..models.detector import modes_kept
+from ..models.foreign import is_import_path
+from ..models.storage import SHIPPED, contents, digest, fill, load, resolve
+from ..spec import check_choice
+
+Model = nn.Module | StrPath
+
+
+@dataclass
+class Start:
+    detector: Detector
+    fresh: bool = False  # built here by name, so its weights and planes are still open
+    given: bool = False  # the caller's own, which is trained in place
+
+    @classmethod
+    def of(cls, model: Model | None, init: Model | None, trainable_filters: bool) -> "Start":
+        """From `train`'s arguments."""
+        if isinstance(model, nn.Module) or is_import_path(model):
+            if trainable_filters:
+                raise ValueError("trainable_filters is for a Wang-Net by name; a module trains as it is")
+            assert model is not None
+            start = cls(resolve(model), given=True)
+            if isinstance(init, nn.Module):
+                source = resolve(init)
+                fill(start.detector, source.module.state_dict(), source.card)
+            elif init is not None:
+                load(init, into=start.detector.module)
+            return start
+        if model is not None and model not in models.NAMES:
+            if model not in SHIPPED and not _is_path(model):
+                check_choice("the model", str(model), (*models.NAMES, "package.module:callable"))
+            if init is not None:
+                raise ValueError(f"the model {model} has weights of its own; give no others to start from")
+            model, init = None, model
+        if init is None:
+            name = model or "wang"
+            return cls(models.create(name, **_options(name, trainable_filters)), fresh=True)
+        earlier = resolve(copy.deepcopy(init) if isinstance(init, nn.Module) else init)
+        if model not in (None, earlier.name):
+            raise ValueError(f"the starting weights are of a {earlier.name} network, not {model}")
+        if not (options := _options(earlier.name, trainable_filters)):
+            return cls(earlier, given=earlier.module is not earlier)
+        network = models.create(earlier.name, **earlier.options | options)
+        network.load_state_dict(earlier.state_dict(), strict=False)  # filters that were fixed have no state
+        network.card = earlier.card
+        return cls(network)
+
+    @property
+    def is_trained(self) -> bool:
+        """A module without a card is taken as drawn at random."""
+        return not self.fresh and bool(self.detector.card or not self.given)
+
+    def came_from(self, weights: Path) -> bool:
+        """Whether it is a module that this very run has trained, and which is now given to it again."""
+        if not (self.given and weights.exists()):
+            return False
+        card = contents(weights)[1]
+        return all(self.detector.card.get(key) == card[key] for key in ("steps", "validation"))
+
+    @contextlib.contextmanager
+    def put_back(self) -> Iterator[None]:
+        """Leaves a given module on its own device and in its own modes, however the run ends."""
+        if not self.given:
+            yield
+            return
+        device = self.detector.device
+        try:
+            with modes_kept(self.detector):
+                yield
+        finally:
+            self.detector.to(device)
+
+    def digest(self) -> str | None:
+        """Stands for the weights, unless they were drawn at random: a script draws others on each run."""
+        return digest(self.detector) if self.is_trained else None
+
+    def design(self) -> str | None:
+        """Stands for a given module's layers, the code of its own classes, and its frozen weights."""
+        if not self.given:
+            return None
+        module = self.detector.module
+        kinds = dict.fromkeys(type(part) for part in module.modules())
+        code = [
+            (
+                kind.forward.__code__.co_names,
+                [c for c in kind.forward.__code__.co_consts if isinstance(c, int | float)],
+            )
+            for kind in kinds
+            if not kind.__module__.startswith(("torch.", "stegfast.")) and hasattr(kind.forward, "__code__")
+        ]
+        found = hashlib.sha256(re.sub(r"0x\w+", "", f"{module!r} {code}").encode())
+        for weight in module.parameters():
+            if not weight.requires_grad:
+                found.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        return found.hexdigest()[:16]
+
+    def network(self, planes: int) -> Detector:
+        """For images of so many planes."""
+        detector = self.detector
+        if self.fresh and planes != detector.planes:
+            if detector.name not in COLOUR_NAMES:
+                raise ValueError(
+                    f"the pairs are in colour, and {detector.name} takes only gray images; "
+                    f"these take colour: {', '.join(COLOUR_NAMES)}"
+                )
+            return models.create(detector.name, **detector.options, planes=planes)
+        return detector.for_planes(planes)
+
+
+def _is_path(model: StrPath) -> bool:
+    return not isinstance(model, str) or re.search(r"[./\\]", model) is not None
+
+
+def _options(name: str, trainable_filters: bool) -> dict[str, Any]:
+    if trainable_filters and not name.startswith("wang"):
+        raise ValueError(f"only the Wang-Nets have optionally trainable filters; got {name!r}")
+    return {"trainable": True} if trainable_filters else {}
