@@ -135,6 +135,7 @@ def test_the_sets_agree_with_each_other(instruction_set):
         found[:4], plain(features.srm, x[:4])
     )
     assert torch.equal(features.srm(x.numpy()[::-1].astype(float)), found.flip(0))
+    assert torch.equal(features.maxsrm(x[:2], torch.zeros(x[:2].shape)), found[:2])
     assert features.srm(x[:0]).shape == (0, 34671)
 
 
@@ -212,7 +213,6 @@ ONES = torch.ones(1, 1, 16, 16)
         (lambda: features.maxsrm(ONES, ONES[0]), r"are \(1, 16, 16\)"),
         (lambda: features.maxsrm(ONES, -ONES), "not negative"),
         (lambda: features.maxsrm(ONES, ONES * torch.nan), "finite"),
-        (lambda: features.maxsrm(ONES, ONES * 0), "all zero"),
         (lambda: features.dctr(ONES[..., :11]), "at least 12x12"),
         (lambda: features.dctr(ONES * torch.inf), "finite"),
         (lambda: features.dctr(ONES, quality=0), "from 1 to 100"),

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .. import files, models
+from .. import features, files, models
 from ..models.foreign import is_import_path
 from ..models.storage import locate
 from .options import (
@@ -43,7 +43,7 @@ def train(
     model: Annotated[
         str | None,
         Option(
-            help=f"{', '.join(models.NAMES)}; or package.module:callable, "
+            help=f"{', '.join(models.NAMES + features.NAMES)}; or package.module:callable, "
             "which builds your own. By default wang."
         ),
     ] = None,
@@ -116,7 +116,11 @@ def train(
     if os.environ.get("RANK", "0") == "0":
         best = network.card["validation"]
         figures = f"validation accuracy {best['accuracy']:.1%}, AUC {best['auc']:.3f}"
-        print(f"{out / 'model.safetensors'}: {figures}, at step {best['step']} of {network.card['steps']}")
+        if "oob_error" in network.card:
+            ending = f"out-of-bag error {network.card['oob_error']:.1%}"
+        else:
+            ending = f"at step {best['step']} of {network.card['steps']}"
+        print(f"{out / 'model.safetensors'}: {figures}, {ending}")
 
 
 def evaluate(

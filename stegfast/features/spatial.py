@@ -71,15 +71,21 @@ def _extract(name: str, x: Tensor, weights: Tensor | None, all_steps: bool) -> T
     width = sum(h.size for h in table.histograms(all_steps))
 
     def extract(part: slice) -> Tensor:
-        pixels, maps = as_bytes(x[part].cpu(), name), None if weights is None else weights[part]
+        pixels, maps = (
+            as_bytes(x[part].cpu(), name),
+            None if weights is None else _never_all_zero(weights[part]),
+        )
         if on_kernels():
             counts = cpu.cooccurrences(pixels, maps, table.passes(all_steps), len(sums))
         else:
             counts = reference.cooccurrences(pixels, maps, all_steps)
-        totals = counts.sum(3, keepdim=True)
-        if not totals.all():
-            raise ValueError("an image's probabilities are all zero, its outer two pixels aside")
-        bins = counts.mul_(sums / totals).sum(1).flatten(1)
+        bins = counts.mul_(sums / counts.sum(3, keepdim=True)).sum(1).flatten(1)
         return bins.new_zeros(len(bins), width).scatter_add_(1, places.expand_as(bins), bins)
 
     return in_parts(extract, len(x), width).to(x.device)
+
+
+def _never_all_zero(weights: Tensor) -> Tensor:
+    """Where no run would count, as in a flat image, all count alike."""
+    empty = weights[..., 2:-2, 2:-2].amax((2, 3), keepdim=True) == 0
+    return weights.masked_fill(empty, 1) if empty.any() else weights

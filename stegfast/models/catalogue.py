@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .. import features
 from ..spec import check_choice
 from . import baselines
 from .croix import croix
 from .detector import Detector
+from .ensemble import Ensemble
 from .siastegnet import SiaStegNet
 from .srnet import SRNet
 from .wang import wang
@@ -42,6 +44,8 @@ def create(name: str, **options: Any) -> Detector:
     >>> create("wang")(torch.zeros(3, 1, 32, 40, dtype=torch.uint8)).shape
     torch.Size([3, 2])
     """
+    if name in features.NAMES:
+        return Ensemble(name, **options)
     check_choice("the model", name, NAMES)
     model = _BUILDERS[name](**options)
     model.name, model.options = name, options

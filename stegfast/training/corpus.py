@@ -141,7 +141,7 @@ class Corpus:
 
     def deal(self, parts: dict[str, list[str]]) -> None:
         """Sets the `training` and `validation` covers, and the card's entries for them, `seen`."""
-        own = {cover.name: cover for cover in self._own}
+        self.parts, own = parts, {cover.name: cover for cover in self._own}
         labels = dict(zip(own, self._photographs, strict=False))
         held_out = {labels[name] for name in parts["validation"] + parts["test"]}
         listed = [] if self.settings.extra_only else parts["train"]

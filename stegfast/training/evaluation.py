@@ -49,6 +49,14 @@ def score(model: Detector, pairs: Iterable[Tensor]) -> np.ndarray:
     return torch.stack(logits).diff()[..., 0].cpu().numpy()
 
 
+def read_pair(model: Detector, source: Source, name: str, seed: int = 0) -> Tensor:
+    """(2, planes, H, W), as the model takes it."""
+    pair = source.pair(name, seed)  # which also checks that the two belong together
+    if model.judges_jpeg and source.is_jpeg_pair(name):
+        return torch.stack([model.read_jpeg(paths[name]) for paths in (source.paths, source.stego_paths)])
+    return pair
+
+
 def evaluate(
     model: nn.Module | StrPath,
     covers: StrPath,
@@ -84,7 +92,7 @@ def evaluate_names(
             model.check_shape(*pair.shape[1:])
         return pair
 
-    pairs = in_threads(lambda name: source.pair(name, seed), scored, "evaluating")
+    pairs = in_threads(lambda name: read_pair(model, source, name, seed), scored, "evaluating")
     scores = score(model, map(checked, scored, pairs))
     if not np.isfinite(scores).all():
         raise ValueError("the model's scores are not finite, so its weights are unusable")

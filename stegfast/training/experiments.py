@@ -48,6 +48,7 @@ ROWS = {
         "ye",
         "xu",
         "yedroudj",
+        "srm",
     ),
     "croix": (
         *(

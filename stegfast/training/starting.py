@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import models
+from .. import features, models
+from ..data.sources import Source
 from ..files import StrPath
 from ..models import Detector
 from ..models.catalogue import COLOUR_NAMES
 from ..models.detector import modes_kept
+from ..models.ensemble import Ensemble
 from ..models.foreign import is_import_path
 from ..models.storage import SHIPPED, contents, digest, fill, load, resolve
 from ..spec import check_choice
@@ -30,23 +32,32 @@ class Start:
     fresh: bool = False  # built here by name, so its weights and planes are still open
     given: bool = False  # the caller's own, which is trained in place
 
+    def __post_init__(self) -> None:
+        if isinstance(self.detector, Ensemble) and not self.fresh:
+            raise ValueError(f"an ensemble cannot be trained further; give the name {self.detector.name}")
+
     @classmethod
-    def of(cls, model: Model | None, init: Model | None, trainable_filters: bool) -> "Start":
+    def of(cls, model: Model | None, init: Model | None, trainable_filters: bool, source: Source) -> "Start":
         """From `train`'s arguments."""
+        if model in features.NAMES and init is None:
+            embedding = (
+                {"algorithm": source.algorithm, "payload": source.payload} if model == "maxsrm" else {}
+            )
+            return cls(models.create(model, **embedding | _options(model, trainable_filters)), fresh=True)
         if isinstance(model, nn.Module) or is_import_path(model):
             if trainable_filters:
                 raise ValueError("trainable_filters is for a Wang-Net by name; a module trains as it is")
             assert model is not None
             start = cls(resolve(model), given=True)
             if isinstance(init, nn.Module):
-                source = resolve(init)
-                fill(start.detector, source.module.state_dict(), source.card)
+                earlier = resolve(init)
+                fill(start.detector, earlier.module.state_dict(), earlier.card)
             elif init is not None:
                 load(init, into=start.detector.module)
             return start
-        if model is not None and model not in models.NAMES:
+        if model is not None and model not in (names := models.NAMES + features.NAMES):
             if model not in SHIPPED and not _is_path(model):
-                check_choice("the model", str(model), (*models.NAMES, "package.module:callable"))
+                check_choice("the model", str(model), (*names, "package.module:callable"))
             if init is not None:
                 raise ValueError(f"the model {model} has weights of its own; give no others to start from")
             model, init = None, model

@@ -21,8 +21,9 @@ from ..data.pairs import Pairs
 from ..data.sources import Source, some
 from ..files import StrPath, check_apart
 from ..models import storage
+from ..models.ensemble import Ensemble
 from ..progress import console
-from . import recipes
+from . import ensemble, recipes
 from .corpus import Corpus, Decoded, agree_on_planes, contents
 from .loop import Budget, Trainer
 from .recipes import Recipe
@@ -72,6 +73,7 @@ def train(
         covers: a folder; or a `Source`, in place of `algorithm`, `payload` and `stegos` too.
         model: one of `models.NAMES`, by default that of `init` or "wang". Or a module, which is trained
             in place from the weights that it has; or "package.module:callable", which gives one.
+            One of `features.NAMES` trains that rich model's ensemble.
         algorithm, payload: embed afresh each time a cover is drawn. Or give a folder of `stegos`.
         recipe: "fast", "long" or "tune"; a paper's, as "wang"; "paper", the model's own; or a `Recipe`.
         minutes, steps, epochs: the budget. By default 30 minutes for the first three, else 100 epochs.
@@ -97,11 +99,17 @@ def train(
 
     with join(device) as team, torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
         torch.manual_seed(seed % 2**63)
-        start, run = Start.of(model, init, trainable_filters), Run(out)
+        start, run = Start.of(model, init, trainable_filters, source), Run(out)
         plan = recipes.find(recipe, start.detector.name)
         if plan is recipes.TUNE and start.fresh:
             raise ValueError("the recipe tune needs trained weights to start from: give --init")
-        if (minutes, steps, epochs) == (None, None, None):
+        if isinstance(start.detector, Ensemble):
+            if team.size > 1:
+                raise ValueError(f"an ensemble trains in one process; got {team.size}")
+            if any((minutes, steps, epochs, lr, batch)):
+                console.print("An ensemble stops by itself: a budget, lr and batch have no effect on it.")
+            minutes = steps = epochs = lr = batch = None
+        elif (minutes, steps, epochs) == (None, None, None):
             minutes, epochs = None if plan.epochs else DEFAULT_MINUTES, plan.epochs
         parts = splits.understood(plan.split if split is None else split, source.paths)
         settings = Settings(
@@ -131,10 +139,14 @@ def train(
             if not run.has_spent(settings.budget):
                 for each in decoded if check else ():
                     each.check_stegos(warn=team.leads)
-                trainer, card = _begin(run, settings, decoded, start, plan, parts, team)
-                trainer.fit(_budget(settings, trainer, started), run, callback)
-                if team.leads:
-                    _finish(run, trainer, card, source)
+                corpus = _deal(run, settings, decoded, start, parts, team)
+                if isinstance(corpus.network, Ensemble):
+                    _fit_ensemble(run, corpus.network, corpus, started)
+                else:
+                    trainer, card = _begin(run, corpus, start, plan, team)
+                    trainer.fit(_budget(settings, trainer, started), run, callback)
+                    if team.leads:
+                        _finish(run, trainer, card, source)
             elif team.leads:
                 run.describe(settings, contents(decoded))
             team.wait()
@@ -155,25 +167,42 @@ def _read(run: Run, sources: Sequence[Source], team: Team) -> list[Decoded]:
     return decoded
 
 
-def _begin(
+def _deal(
     run: Run,
     settings: Settings,
     sources: Sequence[Decoded],
     start: Start,
-    plan: Recipe,
     given: Sequence[float] | splits.Parts,
     team: Team,
-) -> tuple[Trainer, dict[str, Any]]:
-    """Deals the covers, and begins or resumes the run. Gives its trainer, and the card that it will earn."""
+) -> Corpus:
     network = start.network(agree_on_planes(sources))
     corpus = Corpus(sources, settings, network, by_hash=run.record().get("version") == 1)
     saved = None if isinstance(given, dict) else run.split(sources[0].paths)
-    corpus.deal(parts := saved or corpus.split(given))
+    corpus.deal(saved or corpus.split(given))
     if (count := len(corpus.training)) < team.size:
         raise ValueError(f"{count} training cover(s) are too few for {team.size} process(es)")
     if corpus.withheld and team.leads:
         console.print(f"Not training on what looks like a copy of a held-out cover: {some(corpus.withheld)}")
+    return corpus
 
+
+def _describe(run: Run, corpus: Corpus) -> None:
+    run.describe(corpus.settings, contents(corpus.sources))
+    run.save_split(corpus.parts)
+
+
+def _fit_ensemble(run: Run, untrained: Ensemble, corpus: Corpus, started: float) -> None:
+    model = ensemble.fit(untrained, corpus, _card(corpus.settings, corpus, 1), corpus.settings.seed)
+    model.card |= {"recipe": None, "minutes": round((time.monotonic() - started) / 60, 2)}
+    _describe(run, corpus)
+    storage.save(model, run.weights)
+
+
+def _begin(
+    run: Run, corpus: Corpus, start: Start, plan: Recipe, team: Team
+) -> tuple[Trainer, dict[str, Any]]:
+    """Begins or resumes the run. Gives its trainer, and the card that it will earn."""
+    network, settings = corpus.network, corpus.settings
     pairs = Pairs(corpus.training[team.rank :: team.size], run.folder, progress=team.leads)
     validation = Pairs(corpus.validation, run.folder, fresh=False) if team.leads else None
     if start.is_trained:  # then it needs no easy start
@@ -192,8 +221,7 @@ def _begin(
     if team.leads:
         if trainer.state.step:  # first, since it tells how much of which budget is spent
             run.save_checkpoint(trainer.snapshot())
-        run.describe(settings, contents(sources))
-        run.save_split(parts)
+        _describe(run, corpus)
     return trainer, card
 
 
