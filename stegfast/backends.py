@@ -1,13 +1,15 @@
 """Which implementation serves a call."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +21,8 @@ from .spec import check_choice
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class _Choice(threading.local):
@@ -116,6 +120,17 @@ def kernels(name: str, x: Tensor) -> ModuleType:
     if cpu.instruction_set is None:
         raise RuntimeError("this graph holds stegfast's ops, and its C++ extension is missing")
     return cpu
+
+
+def has_cpu_kernel(reference: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Marks the reference of the launcher of the same name, for work that is always done on the CPU."""
+
+    @functools.wraps(reference)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        plain = choice.name == "reference" or cpu.instruction_set is None
+        return (reference if plain else getattr(cpu, reference.__name__))(*arguments, **keywords)
+
+    return call
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

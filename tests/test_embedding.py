@@ -4,6 +4,7 @@ import hashlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ import torch
 import stegfast
 from stegfast.data.pairs import Pairs
 from stegfast.data.sources import Source
-from stegfast.embedding import ALGORITHMS, chance_map, distortion, embed_one, interface
+from stegfast.embedding import ALGORITHMS, chance_map, distortion, embed_one, interface, simulation
+from stegfast.kernels import cpu
 from stegfast.progress import in_threads
 
-from .common import photographs
+from .common import photographs, pixels
 
 GIBBS = ["wow", "s-uniward", "hill"]
 ADAPTIVE = [*GIBBS, "mipod"]
@@ -28,6 +30,13 @@ def saturated(height, width):
     return cover
 
 
+@pytest.fixture(params=["reference", *cpu.instruction_sets[:1]])
+def either(request):
+    """The reference, then the kernels."""
+    with stegfast.backend("reference" if request.param == "reference" else "cpu"):
+        yield
+
+
 def bits(plus, minus):
     """Each image's entropy, in bits a sample."""
     chances = torch.stack([plus, minus, 1 - plus.double() - minus]).clamp_min(0)
@@ -36,7 +45,7 @@ def bits(plus, minus):
 
 @pytest.mark.parametrize("algorithm", GIBBS)
 @pytest.mark.parametrize("size", [(64, 64), (45, 71)])
-def test_costs_match_conseal(algorithm, size):
+def test_costs_match_conseal(either, algorithm, size):
     oracle, cover = getattr(pytest.importorskip("conseal"), algorithm.replace("-", "")), saturated(*size)
     for found, expected in zip(
         stegfast.costs(cover, algorithm), oracle.compute_cost_adjusted(cover[0, 0].numpy()), strict=True
@@ -47,7 +56,7 @@ def test_costs_match_conseal(algorithm, size):
 
 
 @pytest.mark.parametrize(("size", "payload"), [((64, 64), 0.4), ((45, 71), 0.1)])
-def test_mipod_matches_conseal(size, payload):
+def test_mipod_matches_conseal(either, size, payload):
     oracle, cover = pytest.importorskip("conseal").mipod, saturated(*size)
     expected, _ = oracle.probability(cover[0, 0].numpy(), payload)
     found = torch.cat(stegfast.change_probabilities(cover, "mipod", payload))[:, 0]
@@ -58,7 +67,7 @@ def test_mipod_matches_conseal(size, payload):
     ("algorithm", "digest"),
     [("wow", "17bb23bb"), ("s-uniward", "062998a3"), ("hill", "ff7701a9"), ("lsb-matching", "dd94a1d3")],
 )
-def test_a_seed_gives_the_released_stego(algorithm, digest):
+def test_a_seed_gives_the_released_stego(either, algorithm, digest):
     stego = stegfast.embed(saturated(61, 83), algorithm, 0.4, seed=5)
     assert hashlib.sha256(stego.numpy()).hexdigest()[:8] == digest
 
@@ -78,7 +87,7 @@ def test_change_rates_match_conseal(algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ADAPTIVE)
-def test_the_entropy_is_each_images_payload(algorithm):
+def test_the_entropy_is_each_images_payload(either, algorithm):
     payloads, covers = [0.001, 0.1, 0.4, 1.0, 1.5], saturated(61, 83).expand(5, -1, -1, -1)
     assert bits(*stegfast.change_probabilities(covers, algorithm, payloads)) == pytest.approx(
         payloads, rel=1e-3
@@ -108,7 +117,7 @@ def test_lsb_replacement_touches_only_the_last_bit(covers, tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", GIBBS)
-def test_planes_share_the_payload_but_not_their_draws(algorithm):
+def test_planes_share_the_payload_but_not_their_draws(either, algorithm):
     gray = photographs(1, 32, 32)
     cover = torch.cat([gray, gray, FLAT * 0], 1)
     assert torch.equal(stegfast.costs(cover, algorithm)[0][:, 1:2], stegfast.costs(gray, algorithm)[0])
@@ -125,7 +134,7 @@ def test_one_plane_is_a_gray_image():
     assert torch.equal(chance_map(cover, "wow", 0.4)[0], chance_map(cover[0], "wow", 0.4))
 
 
-def test_costs_of_ones_own():
+def test_costs_of_ones_own(either):
     covers = torch.cat([saturated(61, 83), photographs(2, 61, 83)])
     plus, minus = stegfast.costs(covers, "hill")
     assert torch.equal(stegfast.embed(covers, (plus, minus), 0.4, 1), stegfast.embed(covers, "hill", 0.4, 1))
@@ -140,7 +149,7 @@ def test_costs_of_ones_own():
 
 @pytest.mark.parametrize("scale", [1e-12, 1, 1e8])
 @pytest.mark.parametrize("payload", [0.01, 0.7])
-def test_own_costs_may_be_zero_or_infinite_and_of_any_scale(scale, payload):
+def test_own_costs_may_be_zero_or_infinite_and_of_any_scale(either, scale, payload):
     cover, cost = saturated(61, 83), torch.rand(1, 1, 61, 83, dtype=torch.float64) * scale
     cost[..., :10, :], cost[..., 50:, :] = 0, torch.inf
     plus, minus = stegfast.change_probabilities(cover, cost, payload)
@@ -148,7 +157,7 @@ def test_own_costs_may_be_zero_or_infinite_and_of_any_scale(scale, payload):
     assert not (plus[..., 50:, :].any() or plus[cover == 255].any() or minus[cover == 0].any())
 
 
-def test_a_cover_without_room_can_be_filled():
+def test_a_cover_without_room_can_be_filled(either):
     covers = torch.cat([photographs(1, 32, 32), FLAT, FLAT * 0])
     assert bits(*stegfast.change_probabilities(covers, "hill", 0.4, strict=False)) == pytest.approx(
         [0.4, 0, 0], rel=1e-3
@@ -196,7 +205,7 @@ def test_keys_follow_the_seed_and_the_pixels():
     assert (torch.corrcoef((stegos.float() - covers).flatten(1)) - torch.eye(3)).abs().max() < 0.08
 
 
-def test_strided_tiny_and_empty_covers():
+def test_strided_tiny_and_empty_covers(either):
     covers = photographs(2, 40, 50).mT
     assert torch.equal(
         stegfast.embed(covers, "wow", 0.4, 1), stegfast.embed(covers.contiguous(), "wow", 0.4, 1)
@@ -227,7 +236,7 @@ def test_strided_tiny_and_empty_covers():
         (FLAT, "lsb-matching", 1e-9, ValueError, "changed none"),
     ],
 )
-def test_bad_input(covers, algorithm, payload, error, message):
+def test_bad_input(either, covers, algorithm, payload, error, message):
     with pytest.raises(error, match=message):
         stegfast.embed(covers, algorithm, payload, 0)
 
@@ -236,9 +245,59 @@ def test_bad_input(covers, algorithm, payload, error, message):
 @pytest.mark.parametrize("size", [(97, 150), (1, 300), (200, 3)])
 def test_tiles_give_the_costs_of_one_pass(monkeypatch, algorithm, size):
     cover = photographs(1, *size)
-    whole = stegfast.costs(cover, algorithm)
+    whole = distortion.cost_map(cover[0, 0], algorithm)
     monkeypatch.setattr(distortion, "_TILE", 48)
-    torch.testing.assert_close(stegfast.costs(cover, algorithm), whole, rtol=1e-6, atol=0)
+    torch.testing.assert_close(distortion.cost_map(cover[0, 0], algorithm), whole, rtol=1e-6, atol=0)
+
+
+def awkward_covers():
+    """Odd sizes, several tiles each way, colour, and tiny, thin, flat and saturated planes."""
+    yield from (saturated(131, 263), pixels(3, 3, 17, 33), pixels(1, 1, 1, 300), pixels(1, 1, 150, 2))
+    yield from (pixels(2, 1, 1, 1), torch.cat([FLAT, FLAT * 0, FLAT | 255, saturated(32, 32)]))
+
+
+@pytest.mark.parametrize("algorithm", [*ADAPTIVE, "own"])
+def test_kernels_match_the_reference(instruction_set, monkeypatch, algorithm):
+    monkeypatch.setattr(cpu, "_native", native := Mock(wraps=cpu._native))
+    for covers in awkward_covers():
+        method = list(torch.rand(2, *covers.shape)) if algorithm == "own" else algorithm
+        found, expected = (
+            stegfast.backend(name)(stegfast.change_probabilities)(covers, method, 0.4, strict=False)
+            for name in ("cpu", "reference")
+        )
+        torch.testing.assert_close(found, expected, rtol=2e-5, atol=2e-7)
+        if algorithm != "own":
+            cpu.fill_costs(covers, algorithm, found := torch.full(covers.shape, torch.nan))
+            distortion.fill_costs.__wrapped__(covers, algorithm, expected := torch.empty(covers.shape))
+            torch.testing.assert_close(found, expected, rtol=1e-5 if algorithm == "mipod" else 1e-6, atol=0)
+    assert native.costs_to_chances.call_count == 6
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 61, 83), (3, 1, 1, 37)])
+def test_the_kernel_draws_numpys_numbers(instruction_set, shape):
+    covers, chances = pixels(*shape), torch.rand(2, *shape) / 2
+    covers[..., :4], covers[..., 4:8] = 0, 255
+    found, expected = torch.empty_like(covers), torch.empty_like(covers)
+    for draw, out in (cpu.draw_stegos, found), (simulation.draw_stegos.__wrapped__, expected):
+        draw(covers, chances, [simulation.key_of(cover, -1) for cover in covers], out)
+    assert torch.equal(found, expected) and (found.int() - covers).abs().max() == 1
+
+
+@pytest.mark.parametrize("algorithm", ADAPTIVE)
+def test_threads_change_no_bit(algorithm):
+    covers, before, results = photographs(4, 201, 271), torch.get_num_threads(), []
+    try:
+        for threads in 1, 3:
+            torch.set_num_threads(threads)
+            results.append(
+                (
+                    *stegfast.change_probabilities(covers, algorithm, 0.4),
+                    stegfast.embed(covers, algorithm, 0.4, 1),
+                )
+            )
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -50,11 +50,11 @@ def as_payloads(payload: Payload, count: int) -> Tensor:
         raise ValueError(f"payload must be a number, or one for each image; got {payload!r}") from None
     if payloads.shape not in ((), (count,)):
         raise ValueError(f"there are {count} images, but the payloads have shape {tuple(payloads.shape)}")
-    return payloads.expand(count).contiguous()
+    return payloads.expand(count)
 
 
-def check_values(algorithm: str, payloads: Tensor, own: Sequence[Tensor]) -> None:
-    for payload in set(payloads.tolist()):
+def check_values(algorithm: str, payloads: Sequence[float], own: Sequence[Tensor]) -> None:
+    for payload in set(payloads):
         _check_range(algorithm, payload)
     for cost in own:
         if cost.numel() and not (least := cost.min().item()) >= 0:

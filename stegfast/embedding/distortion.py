@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..backends import has_cpu_kernel
+
 WET = 1e10  # the cost of a forbidden change
 
 Taps = tuple[float, ...]
@@ -124,7 +126,8 @@ def cost_map(cover: Tensor, algorithm: str) -> Tensor:
     return cost.clamp_max_(WET)
 
 
+@has_cpu_kernel
 def fill_costs(covers: Tensor, algorithm: str, out: Tensor) -> None:
-    """Writes the cost map of each plane of (N, C, H, W) covers."""
+    """Writes the cost map of each plane of dense (N, C, H, W) covers."""
     for plane, cost in zip(covers.flatten(0, 1), out.flatten(0, 1), strict=True):
         cost.copy_(cost_map(plane, algorithm))

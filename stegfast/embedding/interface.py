@@ -1,6 +1,6 @@
 """The functions that users call, on batches, and their forms for one cover."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def costs(covers: Tensor, algorithm: str, payload: Payload = 0.4) -> tuple[Tenso
     if algorithm == "mipod":
         cost = (1 / change_probabilities(images, algorithm, payload)[0] - 2).log_().clamp_min_(0)
     else:
-        fill_costs(images, algorithm, cost := torch.empty(images.shape, dtype=torch.float32))
+        fill_costs(images, algorithm, cost := torch.empty_like(images, dtype=torch.float32))
     cost = cost.view(covers.shape).to(covers.device)
     return cost.masked_fill(covers == 255, WET), cost.masked_fill_(covers == 0, WET)
 
@@ -64,10 +64,10 @@ def change_probabilities(
     return chances[0], chances[1]
 
 
-def _chances(settings: tuple[str, bool], covers: Tensor, payloads: Tensor, *own: Tensor) -> list[Tensor]:
-    name, strict = settings
+def _chances(settings: tuple[str, bool], covers: Tensor, payload: Tensor, *own: Tensor) -> list[Tensor]:
+    (name, strict), payloads = settings, payload.tolist()
     check_values(name, payloads, own)
-    chances, capacities = find_chances(covers.contiguous(), name, payloads.contiguous(), *own)
+    chances, capacities = find_chances(covers.contiguous(), name, payloads, *own)
     if strict:
         _check_room(name, payloads, capacities)
     return [chances]
@@ -81,8 +81,8 @@ _chances_op = register(
 )
 
 
-def _check_room(name: str, payloads: Tensor, capacities: Tensor, first: int = 0) -> None:
-    for i, (payload, capacity) in enumerate(zip(payloads.tolist(), capacities.tolist(), strict=True), first):
+def _check_room(name: str, payloads: Sequence[float], capacities: Sequence[float], first: int = 0) -> None:
+    for i, (payload, capacity) in enumerate(zip(payloads, capacities, strict=True), first):
         if payload > capacity * SLACK:
             fault = "too many changes are forbidden" if name == OWN else "it is too flat or saturated"
             raise CannotEmbed(i, f"{fault} for {payload:g} bpp: under {name} it holds {capacity:.3g}")
@@ -101,7 +101,7 @@ def embed(covers: Tensor, algorithm: Algorithm, payload: Payload, seed: int | No
     [-1, 0, 1]
     """
     images, seed = as_batch(covers), resolve_seed(seed)
-    (name, own), payloads = name_and_costs(algorithm, covers), as_payloads(payload, len(images))
+    (name, own), payloads = name_and_costs(algorithm, covers), as_payloads(payload, len(images)).tolist()
     check_values(name, payloads, own)
     stegos, samples = torch.empty_like(images), images.shape[1:].numel()
     for first in range(0, len(images), count := max(1, _GROUP // samples)):

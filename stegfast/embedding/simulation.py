@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..backends import has_cpu_kernel
+
 
 def fingerprint(cover: Tensor) -> str:
     """Identifies an image by its pixels, whatever its name or file format. (1, H, W) counts as (H, W)."""
@@ -43,6 +45,7 @@ def change(
     return torch.where(flips, pixels ^ (up | down), pixels + up - down)
 
 
+@has_cpu_kernel
 def draw_stegos(covers: Tensor, chances: Tensor, keys: Sequence[np.random.PCG64], out: Tensor) -> None:
     for cover, plus, minus, key, stego in zip(covers, chances[0], chances[1], keys, out, strict=True):
         draws = np.random.Generator(key).random(cover.shape, np.float32)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -179,3 +180,19 @@ def sweep_backward(
     places = dict(zip(wanted, results, strict=True))
     _native.sweep_backward(steps, shapes, _dense(values, shapes), grads, places, _workers(8 * size))
     return results
+
+
+def fill_costs(covers: Tensor, algorithm: str, out: Tensor) -> None:
+    if samples := covers.numel():
+        _native.fill_costs(covers, algorithm, out, _workers(8 * samples))
+
+
+def costs_to_chances(covers: Tensor, rule: str, payloads: Sequence[float], maps: Tensor) -> list[float]:
+    if samples := covers.numel():
+        return _native.costs_to_chances(covers, rule, payloads, maps.flatten(2), _workers(samples))
+    return []
+
+
+def draw_stegos(covers: Tensor, chances: Tensor, keys: Sequence[np.random.PCG64], out: Tensor) -> None:
+    states = [key.state["state"] for key in keys]
+    _native.draw_stegos(covers, chances.flatten(2), states, out, _workers(covers.numel()))
