@@ -27,7 +27,7 @@ sanitize: $(VENV)/installed
 	CFLAGS='$(ASAN)' CXXFLAGS='$(ASAN)' $(BIN)/python setup.py -q build_ext -f -b build/asan -t build/asan/objects
 	cd build/asan && ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(abspath $(BIN))/pytest -q -n auto $(addprefix tests/test_,$(addsuffix .py,front_end blocks autocast models random_graphs)) -k 'not triton and not 200'
+	$(abspath $(BIN))/pytest -q -n auto $(addprefix tests/test_,$(addsuffix .py,front_end blocks embedding autocast models random_graphs)) -k 'not triton and not 200'
 sanitize: ASAN := -fsanitize=address
 
 # Needs clang++ and aarch64-linux-gnu-g++.

@@ -21,6 +21,7 @@ from stegfast.data.sources import Source
 from stegfast.detection import detect
 from stegfast.detection.evidence import Evidence
 from stegfast.detection.verdicts import limits_of
+from stegfast.embedding.distortion import COSTS
 from stegfast.progress import in_threads
 from stegfast.training import recipes
 from stegfast.training.loop import Trainer
@@ -190,11 +191,8 @@ def embedding_case(algorithm, shape):
         return lambda: stegfast.embed(covers, algorithm, 0.4, seed=1)
 
     def peer():
-        import conseal
-
-        simulate = getattr(conseal, algorithm.replace("-", "")).simulate_single_channel
         covers = photographs(*shape)[:, 0].numpy()
-        return lambda: [simulate(cover, alpha=0.4, seed=1) for cover in covers]
+        return lambda: [peers.conseal_stego(cover, algorithm, 0.4) for cover in covers]
 
     return Case(f"{algorithm}, {_label(shape)}", {OURS: ours, "conseal": peer})
 
@@ -294,7 +292,7 @@ def accelerate():
 
 def embedding():
     shapes = [(4, 256, 256), (1, 512, 512)]
-    return [embedding_case(algorithm, shape) for algorithm in ("wow", "s-uniward") for shape in shapes]
+    return [embedding_case(algorithm, shape) for algorithm in COSTS for shape in shapes]
 
 
 def loop():

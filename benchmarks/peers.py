@@ -125,3 +125,18 @@ def openvino(network, images, precision):
         queue.wait_all()
 
     return run
+
+
+def conseal_stego(cover, algorithm, payload):
+    """On conseal's fastest back end: WOW's and HILL's costs have one in Rust."""
+    import conseal
+
+    module = getattr(conseal, algorithm.replace("-", ""))
+    with conseal.BACKEND_RUST:
+        if algorithm != "wow":
+            return module.simulate_single_channel(cover, alpha=payload, seed=1)
+        cost = np.minimum(
+            module._costmap.compute_cost(cover), 1e10
+        )  # its own simulator fails on this back end
+    rhos = np.where(cover == 255, 1e10, cost), np.where(cover == 0, 1e10, cost)
+    return cover + conseal.simulate.ternary(rhos=rhos, alpha=payload, n=cover.size, seed=1).astype(np.uint8)

@@ -17,7 +17,7 @@ from stegfast.embedding import ALGORITHMS, chance_map, distortion, embed_one, in
 from stegfast.kernels import cpu
 from stegfast.progress import in_threads
 
-from .common import photographs, pixels
+from .common import photographs, pixels, threads
 
 GIBBS = ["wow", "s-uniward", "hill"]
 ADAPTIVE = [*GIBBS, "mipod"]
@@ -285,18 +285,11 @@ def test_the_kernel_draws_numpys_numbers(instruction_set, shape):
 
 @pytest.mark.parametrize("algorithm", ADAPTIVE)
 def test_threads_change_no_bit(algorithm):
-    covers, before, results = photographs(4, 201, 271), torch.get_num_threads(), []
-    try:
-        for threads in 1, 3:
-            torch.set_num_threads(threads)
-            results.append(
-                (
-                    *stegfast.change_probabilities(covers, algorithm, 0.4),
-                    stegfast.embed(covers, algorithm, 0.4, 1),
-                )
-            )
-    finally:
-        torch.set_num_threads(before)
+    covers, results = photographs(4, 201, 271), []
+    for count in 1, 3:
+        with threads(count):
+            chances = stegfast.change_probabilities(covers, algorithm, 0.4)
+            results.append((*chances, stegfast.embed(covers, algorithm, 0.4, 1)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
