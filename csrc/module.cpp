@@ -1,6 +1,7 @@
 // The extension module. setup.py builds it once for each instruction set.
 #include "blocks/bindings.h"
 #include "costs/bindings.h"
+#include "evidence/bindings.h"
 #include "features/bindings.h"
 #include "front/bindings.h"
 
@@ -10,4 +11,5 @@ PYBIND11_MODULE(STEGFAST_MODULE, m) {
   stegfast::bind_blocks(m);
   stegfast::bind_costs(m);
   stegfast::bind_features(m);
+  stegfast::bind_evidence(m);
 }

@@ -196,3 +196,14 @@ def costs_to_chances(covers: Tensor, rule: str, payloads: Sequence[float], maps:
 def draw_stegos(covers: Tensor, chances: Tensor, keys: Sequence[np.random.PCG64], out: Tensor) -> None:
     states = [key.state["state"] for key in keys]
     _native.draw_stegos(covers, chances.flatten(2), states, out, _workers(covers.numel()))
+
+
+def tally_votes(planes: Tensor, plane: int, bits: int, calm: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Sums by row; and each worker's by column and by level. See `stegfast.detection.votes`."""
+    _, height, width = planes.shape
+    workers = _workers(height * width // 4)
+    rows = torch.zeros(2 + bits, height, dtype=torch.float32)
+    columns = rows.new_zeros(workers, 2 + bits, width)
+    levels = rows.new_zeros(workers, 256, 4, dtype=torch.float64)
+    _native.tally_votes(planes, plane, calm, rows, columns, levels)
+    return rows, columns, levels
