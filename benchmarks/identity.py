@@ -1,4 +1,4 @@
-"""Prints the table of recognised copies in docs/training.md: `python -m benchmarks.identity FOLDER...`."""
+"""Prints the table of recognised copies in docs/results.md: `python -m benchmarks.identity FOLDER...`."""
 
 import sys
 from functools import partial

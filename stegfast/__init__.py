@@ -7,6 +7,7 @@ from .accelerate import accelerate, explain
 from .backends import backend
 from .embedding import change_probabilities, costs, embed
 from .layers import TLU, ConvBlock, ConvStack, FilterBank, JointResiduals, SpatialPyramidPool, SRMResiduals
+from .memory import reusing_memory
 from .models.storage import load, save
 
 __all__ = [
@@ -29,5 +30,6 @@ __all__ = [
     "load",
     "models",
     "reference",
+    "reusing_memory",
     "save",
 ]

@@ -160,7 +160,8 @@ def apply(step: Step, values: Mapping[Slot, Tensor], dtype: torch.dtype) -> Tens
     if isinstance(op, steps.Scale):
         return x * op.factor if op.mask is None else x * (values[op.mask] * op.factor).to(x.dtype)
     if isinstance(op, steps.Fold):
-        return filters.fold(x, op.first)
+        by_plane = x.reshape(len(x) * op.planes, -1, *x.shape[2:])
+        return filters.fold(by_plane, op.first).reshape(len(x), -1, *x.shape[2:])
     if isinstance(op, steps.Widen):
         return F.pad(x, (0, 0, 0, 0, 0, op.inputs, 0, op.outputs)[-2 * x.dim() :])
     assert isinstance(op, steps.Merge)

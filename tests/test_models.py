@@ -18,7 +18,7 @@ from .common import BLOCK, KINKED, kernels_run, misfits, photographs, relative, 
 
 def without_dropout(model):
     for module in model.modules():
-        if isinstance(module, torch.nn.Dropout2d):
+        if isinstance(module, torch.nn.Dropout2d | torch.nn.Dropout):
             module.p = 0.0
     return model
 
@@ -34,7 +34,7 @@ def compare(model, shape, device, training):
     about every third batch has one. A fault would show in every batch, so one tight match is asked for.
     """
     count, wrong = shape[0], []
-    for images in photographs(8 * count, *shape[1:]).split(count):
+    for images in photographs(8 * count * model.planes, *shape[1:]).view(8, count, -1, *shape[1:]):
         model = settled(without_dropout(model).to(device), images.to(device)).train(training)
         with stegfast.backend("reference"):
             plain, exact = (
@@ -68,8 +68,16 @@ def test_both_networks_match_float64(backend, name, training):
     )
 
 
-def comparable(name):
-    model = models.create(name)
+@pytest.mark.parametrize("name", ["wang", "croix", "aware"])
+def test_three_planes_match_float64(name):
+    compare(comparable(name, planes=3), (3, 39, 35), "cpu", True)
+
+
+def comparable(name, **options):
+    model = models.create(name, **options)
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d) and norm.weight is not None and not norm.weight.any():
+            torch.nn.init.ones_(norm.weight)  # or the layers before it would have no gradient to compare
     if model.fixed_size:  # millions of activations would always meet a kink, so it gets smooth ones
         for module in model.modules():
             for key, layer in module.named_children():
@@ -192,7 +200,8 @@ def test_bad_images(name, shape, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [*((n, {}) for n in models.NAMES), ("wang", {"trainable": True})]
+    ("name", "options"),
+    [*((n, {}) for n in models.NAMES), ("wang", {"trainable": True}), ("aware+colour", {})],
 )
 def test_save_and_load(tmp_path, name, options):
     model = models.create(name, **options)

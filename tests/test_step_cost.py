@@ -83,9 +83,7 @@ def meter(monkeypatch):
 def trainer_on_the_gpu(name, covers):
     source = Source(covers, None, "wow", 0.4)
     pairs = Pairs([(source, cover) for cover in source.paths], covers.parent)
-    return Trainer(
-        models.create(name), recipes.FAST.grown(recipes.growth(GPU)), pairs, None, Team(GPU), seed=0
-    )
+    return Trainer(models.create(name), recipes.FAST.on(GPU), pairs, None, Team(GPU), seed=0)
 
 
 @pytest.mark.parametrize(("name", "most"), [("wang", 265), ("croix", 400)])
@@ -115,7 +113,7 @@ def test_the_meter_sees_waits(meter):
 def test_a_gpus_batches_grow_with_its_memory(meter, covers, monkeypatch):
     for gigabytes, factor in ((4, 1), (16, 2), (42, 7), (85, 14), (200, 16)):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, size=gigabytes * 10**9: (size, size))
-        stages = recipes.FAST.grown(recipes.growth(GPU)).stages
+        stages = recipes.FAST.on(GPU).stages
         for (_, side, pairs), (_, small_side, few) in zip(stages, recipes.FAST.stages, strict=True):
             assert pairs * side**2 == pytest.approx(factor * few * small_side**2, rel=0.05)
     assert recipes.WANG.grown(16) == recipes.WANG and recipes.growth(torch.device("cpu")) == 1

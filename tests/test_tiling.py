@@ -20,11 +20,13 @@ def check_scan(model, image, monkeypatch, tile):
     assert np.abs(tiled.map - whole.map).max() < BLOCK * max(1, np.abs(whole.map).max())
 
 
-@pytest.mark.parametrize("name", ["wang", "croix", "croix-plain-conv", "xu", "yedroudj", "zhu", "gbras"])
+@pytest.mark.parametrize(
+    "name", ["wang", "croix", "croix-plain-conv", "xu", "yedroudj", "zhu", "gbras", "aware", "srnet"]
+)
 @pytest.mark.parametrize(("height", "width", "tile"), [(203, 177, 64), (33, 193, 96)])
 @torch.no_grad()
 def test_tiling_changes_nothing(name, height, width, tile, monkeypatch):
-    model, image = models.create(name), photographs(1, height, width)
+    model, image = models.create(name), photographs(1, height, width).float()
     assert tiling.footprint(model.features) is not None
     check_scan(model, image, monkeypatch, tile)
     assert relative(tiling.tiled(model.features, image[0], model.device), model.features(image)) < BLOCK

@@ -57,7 +57,10 @@ def _tone(image: Image.Image, random: Random) -> Image.Image:
 
 
 def _sharpen(image: Image.Image, random: Random) -> Image.Image:
-    return image.filter(ImageFilter.UnsharpMask(random.uniform(0.5, 2), int(random.integers(20, 120)), 0))
+    mask = ImageFilter.UnsharpMask(
+        random.uniform(0.5, 2), int(random.integers(20, 160)), int(random.integers(4))
+    )
+    return image.filter(mask if random.random() < 0.8 else ImageFilter.SHARPEN)
 
 
 def _grain(image: Image.Image, random: Random) -> Image.Image:
@@ -82,7 +85,9 @@ _EDITS: Sequence[Callable[[Image.Image, Random], Image.Image]] = (
 
 
 def varied(cover: Tensor, size: int | None, random: Random) -> Tensor:
-    """As another camera or editor might have left it: any resampling filter, then one common edit."""
+    """As another camera or editor might have left it: perhaps a JPEG, resampled, then edited."""
+    if random.random() < 0.25 and resized_shape(cover.shape, size) != cover.shape[-2:]:
+        cover = as_pixels(_compress(as_image(cover), random))
     image = as_image(resized(cover, size, kernel=int(random.choice(list(Image.Resampling)))))
     return as_pixels(_EDITS[int(random.integers(len(_EDITS)))](image, random))
 

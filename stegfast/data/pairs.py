@@ -38,7 +38,7 @@ class Pairs:
         self._shapes: np.ndarray = np.array([shape[-2:] for shape in shapes])
         self.planes = 1 if len(shapes[0]) == 2 else 3
         self._starts = np.cumsum([0, *self.planes * self._shapes.prod(1)])
-        self._grid = JPEG_GRID if any(source.is_jpeg_pair(name) for source, name in covers) else 1
+        self.are_jpeg = any(source.is_jpeg_pair(name) for source, name in covers)
         self._covers, self._codes = (
             torch.from_numpy(pixels.bytes),
             torch.from_numpy(codes.bytes.view(np.int16)),
@@ -75,7 +75,7 @@ class Pairs:
         multiplies the change probabilities.
         """
         shapes = self._shapes[list(indices)]
-        rows, columns = crops(shapes, side, random, self._grid)
+        rows, columns = crops(shapes, side, random, JPEG_GRID if self.are_jpeg else 1)
         planes = self._starts[list(indices), None] + shapes.prod(1, keepdims=True) * np.arange(self.planes)
         lines = np.hstack([(planes[..., None] + rows[:, None]).reshape(len(rows), -1), columns])
         sent, width = devices.send(torch.from_numpy(lines), self._covers.device), columns.shape[1]

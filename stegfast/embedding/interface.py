@@ -57,6 +57,8 @@ def change_probabilities(
     >>> plus.shape, (plus + minus).mean().item()
     (torch.Size([2, 3, 8, 8]), 0.25)
     """
+    if isinstance(covers, Tensor) and covers.is_meta:  # a model's dry run, which has only shapes
+        return covers.float(), covers.float()
     images = as_batch(covers)
     name, own = name_and_costs(algorithm, covers)
     (chances,) = _chances_op((name, strict), images, as_payloads(payload, len(images)), *own)

@@ -140,6 +140,7 @@ class FilterBank(_FilterLayer):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    follows_input = False  # then a channels-last input gives a channels-last output
 
     def __init__(
         self,
@@ -185,13 +186,17 @@ class FilterBank(_FilterLayer):
         layer = cls(
             conv.weight, conv.bias, activation, threshold, padding, margins=(top, bottom, left, right)
         )
-        layer.channels_last = not conv.weight.is_contiguous()  # as the convolution's output would be
+        layer.channels_last, layer.follows_input = (
+            not conv.weight.is_contiguous(),
+            True,
+        )  # as conv's output would
         # The same objects, so that an optimiser which already holds them keeps working.
         layer.register_parameter("weight", conv._parameters["weight"])
         layer.register_parameter("bias", conv._parameters["bias"])
         return layer.train(conv.training)
 
     def forward(self, x: Tensor) -> Tensor:
+        follows = self.follows_input and isinstance(x, Tensor) and x.dim() == 4 and _is_channels_last(x)
         return functional.filter_bank(
             x,
             self.weight,
@@ -201,11 +206,15 @@ class FilterBank(_FilterLayer):
             self.padding,
             self.margins,
             self.out_dtype,
-            self.memory_format,
+            torch.channels_last if follows else self.memory_format,
         )
 
     def extra_repr(self) -> str:
         return f"{tuple(self.weight.shape)}, {super().extra_repr()}"
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
 
 
 def _obstacle(conv: nn.Conv2d) -> str | None:

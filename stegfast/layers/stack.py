@@ -41,6 +41,19 @@ class Sum(ConvStack):
         return sum(others, first)
 
 
+def can_tap(stack: ConvStack) -> bool:
+    first, *later = stack
+    return (_is_front(first) or _is_fusible(first)) and all(map(_is_fusible, later))
+
+
+def tapped(stack: ConvStack, x: Tensor, depth: int, branch: nn.Module) -> list[Tensor]:
+    """`stack(x)` and `branch(stack[:depth](x))`, fused together."""
+    tape, layers = Tape(x), list(stack)
+    middle = _describe_all(layers[:depth], tape, tape.start)
+    side = _describe(branch, tape, middle)
+    return tape.play_all(run, (_describe_all(layers[depth:], tape, middle), side))
+
+
 def _call(layers: Iterable[nn.Module], x: Tensor) -> Tensor:
     waiting: list[nn.Module] = []
     for layer in layers:

@@ -7,9 +7,11 @@ from typing import Any
 from .. import features
 from ..spec import check_choice
 from . import baselines
+from .aware import AwareNet
 from .croix import croix
 from .detector import Detector
 from .ensemble import Ensemble
+from .panel import Panel
 from .siastegnet import SiaStegNet
 from .srnet import SRNet
 from .wang import wang
@@ -23,6 +25,7 @@ _BUILDERS: dict[str, Callable[..., Detector]] = {
     "croix-plain-conv": partial(croix, separable=False),
     "croix-relu": partial(croix, negative_slope=0.0),
     "croix-global-pool": partial(croix, levels=(1,)),
+    "aware": AwareNet,
     "ye": baselines.ye,
     "xu": baselines.xu,
     "yedroudj": baselines.yedroudj,
@@ -32,7 +35,8 @@ _BUILDERS: dict[str, Callable[..., Detector]] = {
     "siastegnet": SiaStegNet,
 }
 NAMES = tuple(_BUILDERS)
-COLOUR_NAMES = tuple(name for name in NAMES if name.startswith(("wang", "croix", "srnet")))
+COLOUR_NAMES = tuple(name for name in NAMES if name.startswith(("wang", "croix", "aware", "srnet")))
+BOTH = "+colour"  # after one of those: a gray and a colour network, as one model
 
 
 def create(name: str, **options: Any) -> Detector:
@@ -46,7 +50,10 @@ def create(name: str, **options: Any) -> Detector:
     """
     if name in features.NAMES:
         return Ensemble(name, **options)
-    check_choice("the model", name, NAMES)
-    model = _BUILDERS[name](**options)
+    if (member := name.removesuffix(BOTH)) != name and member in COLOUR_NAMES:
+        model: Detector = Panel(create(member, **options), create(member, **options, planes=3))
+    else:
+        check_choice("the model", name, NAMES)
+        model = _BUILDERS[name](**options)
     model.name, model.options = name, options
     return model

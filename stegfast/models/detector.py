@@ -104,7 +104,13 @@ class Detector(nn.Module):
         return self(images)
 
     def loss(self, outputs: Any, labels: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, labels)
+        return F.cross_entropy(logits_of(outputs), labels)
+
+
+def logits_of(outputs: Any) -> Any:
+    """A module may give more after its logits, and may leave them as 1x1 maps."""
+    first = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
+    return first.flatten(1) if isinstance(first, Tensor) and first.shape[2:] == (1, 1) else first
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .. import failures
 from ..accelerate.capture import captured, unwrapped
 from ..accelerate.rewriting import rewrite
-from .detector import KINDS, Detector, scoring
+from .detector import KINDS, Detector, logits_of, scoring
 
 # Capturing a network takes seconds, which the kernels win back over about this many pixels.
 WORTH_CAPTURING = 2**22
@@ -97,7 +97,7 @@ class Foreign(Detector):
         noise = torch.randint(120, 124, (2, *shape), generator=torch.Generator().manual_seed(0))
         try:
             with scoring(self):
-                logits = _logits(self._call(noise.to(self.device), accelerated=False)).float()
+                logits = logits_of(self._call(noise.to(self.device), accelerated=False)).float()
         except ValueError as error:
             return error
         if (logits >= 0).all() and torch.allclose(logits.sum(1).cpu(), torch.ones(2)):
@@ -119,7 +119,7 @@ class Foreign(Detector):
                 raise
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise ValueError(f"{self.name} fails on images of shape {tuple(x.shape)}: {cause}") from error
-        logits = _logits(outputs)
+        logits = logits_of(outputs)
         if not isinstance(logits, Tensor) or logits.shape != (len(x), 2):
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise ValueError(
@@ -129,13 +129,4 @@ class Foreign(Detector):
         return outputs
 
     def forward(self, images: Tensor) -> Tensor:
-        return _logits(self.outputs(images))
-
-    def loss(self, outputs: Any, labels: Tensor) -> Tensor:
-        return super().loss(_logits(outputs), labels)
-
-
-def _logits(outputs: Any) -> Any:
-    """A module may give more after its logits, and may leave them as 1x1 maps."""
-    first = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
-    return first.flatten(1) if isinstance(first, Tensor) and first.shape[2:] == (1, 1) else first
+        return logits_of(self.outputs(images))

@@ -46,10 +46,17 @@ class Network(Detector):
                     nn.init.zeros_(module.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self._logits(self.features(self._batch(x)))
+        batch = self.batch(x)
+        logits = self.classify(self.features(batch), batch)
         return logits if x.dim() == 4 else logits[0]
 
-    def _batch(self, x: Tensor) -> Tensor:
+    def is_plain(self) -> bool:
+        """Whether its forward pass is the one above, so that its parts may be called in its place."""
+        overridden = type(self).forward is not Network.forward or type(self.features) is not ConvStack
+        return not (overridden or is_intercepted(self) or is_intercepted(self.features))
+
+    def batch(self, x: Tensor) -> Tensor:
+        """What `features` takes."""
         check_rank(x)
         if not torch.jit.is_tracing():
             self.check_shape(x.shape[-3], x.shape[-2], x.shape[-1])
@@ -61,31 +68,35 @@ class Network(Detector):
     def _dtype(self) -> torch.dtype:
         return next(self.head.parameters()).dtype
 
-    def _logits(self, features: Tensor) -> Tensor:
+    def averages(self, features: Tensor, images: Tensor | None) -> Tensor:
+        """What `head` takes. There are no `images` if the features are those of single regions."""
+        return self.pool(features)
+
+    def classify(self, features: Tensor, images: Tensor | None) -> Tensor:
         if features.is_cpu and (lowered := autocast_dtype(features)):
             # The head is tiny, and a CPU without bfloat16 instructions would emulate them slowly.
             with torch.autocast("cpu", enabled=False):
-                return self.head(self.pool(features.to(self._dtype()))).to(lowered)
-        return self.head(self.pool(features))
+                return self.head(self.averages(features.to(self._dtype()), images)).to(lowered)
+        return self.head(self.averages(features, images))
 
     def _scan(self, pixels: Tensor, mapped: bool) -> Reading:
         """Only the layers up to the last pooling are tiled: the later ones' maps are small."""
         pooling = [i for i, layer in enumerate(self.features) if any(map(_pools, layer.modules()))]
-        own_way = type(self).forward is not Network.forward or type(self.features) is not ConvStack
-        if own_way or not pooling or is_intercepted(self) or is_intercepted(self.features):
+        if not (pooling and self.is_plain()):
             return super()._scan(pixels, mapped)
         early, late = self.features[: pooling[-1] + 1], self.features[pooling[-1] + 1 :]
-        middle = tiled(early, self._batch(pixels)[0], self.device)
+        batch = self.batch(pixels)
+        middle = tiled(early, batch[0], self.device)
         features, profile = late(middle), middle[0].float().mean((1, 2)).cpu().numpy()
         local = self._local_odds(features) if mapped and not self.fixed_size else None
-        return Reading(self._logits(features).diff().item(), profile, local)
+        return Reading(self.classify(features, batch).diff().item(), profile, local)
 
     def _local_odds(self, features: Tensor) -> np.ndarray:
         """The log-odds that each region would give if the whole image were like it."""
         step = max(1, max(features.shape[2:]) / MAP_SIDE)
         height, width = (max(1, round(side / step)) for side in features.shape[2:])
         regions = nn.functional.adaptive_avg_pool2d(features, (height, width))[0].flatten(1).T
-        return self._logits(regions[..., None, None]).diff().view(height, width).float().cpu().numpy()
+        return self.classify(regions[..., None, None], None).diff().view(height, width).float().cpu().numpy()
 
 
 def _pools(layer: nn.Module) -> bool:

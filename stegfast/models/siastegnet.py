@@ -53,7 +53,7 @@ class SiaStegNet(Network):
 
     def outputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the distance between the halves' features."""
-        x, half = self._batch(images), images.shape[-1] // 2
+        x, half = self.batch(images), images.shape[-1] // 2
         maps = [self.features(x[..., start : start + half]) for start in (0, half)]
         f, g = (self.pool(each.to(self._dtype())) for each in maps)
         distance = F.pairwise_distance(f, g)

@@ -42,8 +42,8 @@ class SRNet(Network):
             if isinstance(conv, nn.Conv2d) and conv.bias is not None:
                 nn.init.constant_(conv.bias, 0.2)
 
-    def _batch(self, x: Tensor) -> Tensor:
-        return super()._batch(x).to(self._dtype())  # it has no front end to take bytes
+    def batch(self, x: Tensor) -> Tensor:
+        return super().batch(x).to(self._dtype())  # it has no front end to take bytes
 
     @torch.no_grad()
     def quick_start(self) -> None:

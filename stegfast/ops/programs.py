@@ -105,7 +105,9 @@ def _launch(call: Call, part: Run, values: dict[Slot, Tensor]) -> Sequence[Tenso
         return residuals_op(Residuals(op.bank, dtype, True, call.backend), x, *taps)
     if isinstance(op, Conv):
         x = x if spec.autocast_dtype(x) else x.to(values[op.weight].dtype)
-        values = values | {step.source: x.contiguous(memory_format=torch.channels_last)}
+        if step.result not in call.program.planar:  # which would only be turned back
+            x = x.contiguous(memory_format=torch.channels_last)
+        values = values | {step.source: x}
     return [reference.apply(step, values, call.dtype)]
 
 

@@ -62,16 +62,14 @@ class Draft:
         """Has a convolution read only the distinct DCT channels."""
         for step in list(self.steps):
             front = step.op
-            if not (
-                isinstance(front, Front) and front.bank.dct and front.weight is None and front.planes == 1
-            ):
+            if not (isinstance(front, Front) and front.bank.dct and front.weight is None):
                 continue
             after = self.follower(step)
             if after and isinstance(conv := after.op, Conv) and conv.groups == 1:
-                distinct = conv.inputs - filters.DCT_CHANNELS + filters.DISTINCT_DCT_CHANNELS
-                fold = Fold(filters.SRM_CHANNELS * front.bank.linear)
+                distinct = front.bank.channels - filters.DCT_CHANNELS + filters.DISTINCT_DCT_CHANNELS
+                fold = Fold(filters.SRM_CHANNELS * front.bank.linear, front.planes)
                 bank = front.bank._replace(distinct=True, channels=distinct)
-                conv = conv._replace(weight=self._prepare(fold, conv.weight), inputs=bank.channels)
+                conv = conv._replace(weight=self._prepare(fold, conv.weight), inputs=distinct * front.planes)
                 self._replace(step, step._replace(op=front._replace(bank=bank)))
                 self._replace(after, after._replace(op=conv))
 

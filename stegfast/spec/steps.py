@@ -161,6 +161,7 @@ class Fold(NamedTuple):
     """Of a weight: `filters.fold`."""
 
     first: int
+    planes: int
     kind: str = "fold"
 
 

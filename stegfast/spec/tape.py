@@ -123,17 +123,24 @@ class Tape:
         self, run: Runner, result: Slot, planar: bool = False, out_dtype: torch.dtype | None = None
     ) -> Tensor:
         """The `result`, by default in the type of autocast, else of the convolutions, else of the input."""
-        if not self.steps:
-            return self.x
+        return self.play_all(run, (result,), planar, out_dtype)[0] if self.steps else self.x
+
+    def play_all(
+        self,
+        run: Runner,
+        results: tuple[Slot, ...],
+        planar: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> list[Tensor]:
         tensors = list(self.tensors.values())
         floats = [t.dtype for t in tensors if t.is_floating_point()]
         dtype = self.dtype or (floats[0] if floats else torch.float32)
         if dtype == torch.float64 and out_dtype is None:
             tensors[0] = tensors[0].double()
-        program = Program(tuple(self.tensors), tuple(self.steps), (result,), (result,) if planar else ())
-        (out,) = run(program, tensors, out_dtype or autocast_dtype(tensors[0]) or dtype)
+        program = Program(tuple(self.tensors), tuple(self.steps), results, results if planar else ())
+        outputs = run(program, tensors, out_dtype or autocast_dtype(tensors[0]) or dtype)
         devices.each("add_", self.counters, [1] * len(self.counters))
-        return out if self.x.dim() == 4 else out[0]
+        return [out if self.x.dim() == 4 else out[0] for out in outputs]
 
 
 def _same_size(weight: Tensor) -> Stencil:

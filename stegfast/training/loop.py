@@ -15,17 +15,21 @@ from torch import Tensor
 from .. import backends
 from ..data.pairs import Pairs
 from ..kernels import cpu
+from ..memory import reusing_memory
 from ..models import Detector
 from ..models.storage import contents
 from ..progress import Bar
 from . import metrics
 from .evaluation import score
+from .guide import Guide
 from .modes import Modes
+from .objective import Objective
 from .recipes import Recipe
 from .runs import Run
 from .team import Team
 
 CHECKPOINT_SECONDS = 20
+GUIDE_RATE = 1e-2
 WARM_STEPS = 50  # over which the learning rate comes back, once a finished run is extended
 VALIDATION_SHARE = 0.03  # of a time budget, at most
 WARM_UP_SHARE = 0.25  # and of compiling: the rest is off the clock, or it could leave no time to train
@@ -88,9 +92,13 @@ class Trainer:
         self.optimizers = recipe.built(model.module)
         rates = [group["lr"] for group in self._groups()]
         self.rates = rates if lr is None else [lr * (rate / rates[0]) for rate in rates]
+        if (guide := Guide.of(model) if recipe.guide(0) > 0 and not pairs.are_jpeg else None) is not None:
+            self.optimizers.append(torch.optim.AdamW(guide.parameters(), fused=True))
+            self.rates.append(GUIDE_RATE)
         self.state = State()
         self.bfloat16 = recipe.bfloat16 and model.suits_16_bits and _gains_by_autocast(team.device)
-        self.forward = team.wrap(model)
+        self.objective = Objective(model, recipe, guide)
+        self._shared = team.wrap(self.objective, guide is not None or model.module is not model)
         self.modes = Modes(model, recipe.dropout)
         self.modes.train(frozen=False)
 
@@ -113,8 +121,9 @@ class Trainer:
         state = self.state
         if state.progress >= self.recipe.freeze and not self.modes.frozen:
             self._freeze()
-        loss = self._loss(self.forward, images)
-        loss.backward()
+        with self._autocast():
+            loss, total = self._shared(images, state.progress)
+        total.backward()
         scale = self.recipe.rate(state.progress, state.step)
         if state.extended_at is not None:
             scale *= min(1, (state.step - state.extended_at + 1) / WARM_STEPS)
@@ -126,10 +135,8 @@ class Trainer:
         state.losses.append(loss.detach())
         state.step += 1
 
-    def _loss(self, forward: Callable[[Tensor], Any], images: Tensor) -> Tensor:
-        labels = torch.arange(len(images), device=images.device) // (len(images) // 2)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
-            return (self.recipe.loss or self.model.loss)(forward(images), labels)
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.team.device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def _freeze(self) -> None:
         self._settle(SETTLING_BATCHES)
@@ -171,7 +178,8 @@ class Trainer:
         images = self.pairs.batch([0], recipe.stage(0).side, np.random.default_rng(0))
         for frozen in {recipe.freeze <= 0, recipe.freeze < 1}:  # its first mode and its last
             self.modes.train(frozen)
-            loss = self._loss(model.outputs, images)
+            with self._autocast():
+                _, loss = self.objective(images, float(frozen))
             torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
         self.modes.train(frozen=False)
         self._settle(1)
@@ -197,6 +205,7 @@ class Trainer:
         each_pair = (time.monotonic() - middle) / len(sample)
         return (middle - start) * SETTLING_BATCHES + each_pair * len(self.validation)
 
+    @reusing_memory()
     def fit(self, budget: Budget, run: Run, callback: Callable[[dict[str, float]], object] | None) -> None:
         """Trains until the budget is spent, and leaves the best weights in the model."""
         state, team, most = self.state, self.team, self.recipe.validations
@@ -241,13 +250,18 @@ class Trainer:
 
     def snapshot(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        return {"model": self.model.module.state_dict(), "optimizers": optimizers, "state": vars(self.state)}
+        saved = {"model": self.model.module.state_dict(), "optimizers": optimizers, "state": vars(self.state)}
+        return saved if self.objective.guide is None else saved | {"guide": self.objective.guide.state_dict()}
 
     def resume(self, run: Run, budget: float) -> None:
         """Goes on from the run's checkpoint, or from its finished weights, now with this budget."""
         if saved := run.checkpoint():
             self.model.module.load_state_dict(saved["model"])
-            for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
+            if self.objective.guide is not None and "guide" in saved:
+                self.objective.guide.load_state_dict(saved["guide"])
+            for optimizer, state in zip(
+                self.optimizers, saved["optimizers"], strict=False
+            ):  # the guide's is last
                 optimizer.load_state_dict(state)
             self.state = State(**saved["state"])
             self.state.losses = [loss.to(self.team.device) for loss in self.state.losses]

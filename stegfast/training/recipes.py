@@ -29,6 +29,10 @@ def growth(device: torch.device) -> int:
     return max(1, min(MOST_BATCHES, torch.cuda.mem_get_info(device)[1] // BYTES_A_BATCH))
 
 
+def _never(progress: float) -> float:
+    return 0.0
+
+
 class Stage(NamedTuple):
     start: float  # in progress
     side: int | None  # of the crops; None for whole images
@@ -45,6 +49,8 @@ class Recipe:
     rate: Callable[[float, int], float] = lambda progress, step: 1.0  # multiplies the learning rates
     loss: Callable[[Any, Tensor], Tensor] | None = None  # of the outputs and labels, in place of the model's
     boost: Callable[[float], float] = lambda progress: 1.0  # multiplies the change probabilities
+    guide: Callable[[float], float] = _never  # weighs the task of `guide.Guide`
+    rank: Callable[[float], float] = _never  # weighs that each stego outscore its own cover
     split: tuple[int, int, int] = (8, 1, 1)
     epochs: int | None = 100  # the budget if none is given
     validations: int = 10  # at most
@@ -88,7 +94,10 @@ class Recipe:
             for o in self.built(module)
             for g in o.param_groups
         ]
-        curves = [(self.rate(i / 20, i**3), self.boost(i / 20)) for i in range(20)]
+        curves = [
+            (self.rate(i / 20, i**3), self.boost(i / 20), self.guide(i / 20), self.rank(i / 20))
+            for i in range(20)
+        ]
         fields = {k: getattr(v, "__name__", v) for k, v in vars(self).items()}
         return f"{self.name} {hashlib.sha256(repr((groups, curves, fields)).encode()).hexdigest()[:8]}"
 
@@ -114,6 +123,12 @@ class Recipe:
     def batched(self, pairs: int) -> "Recipe":
         return replace(self, stages=[stage._replace(pairs=pairs) for stage in self.stages])
 
+    def on(self, device: torch.device) -> "Recipe":
+        """On a GPU a step is bound by its number of calls, and the two aids would add to them."""
+        if not devices.is_cuda(device):
+            return self
+        return replace(self.grown(growth(device)), guide=_never, rank=_never)
+
     def grown(self, factor: int) -> "Recipe":
         """With about `factor` times the pixels in each batch of crops: twice the side first, then more pairs.
 
@@ -129,16 +144,23 @@ class Recipe:
         return replace(self, stages=tuple(map(grow, self.stages)))
 
 
+def fading(weight: float, start: float, end: float) -> Callable[[float], float]:
+    """Level until `start`, and zero from `end`."""
+    return lambda progress: weight * min(1, max(0, (end - progress) / (end - start)))
+
+
 # BatchNorm over a few pairs shows the network which image of each is the stego. That speeds up the
 # start, but is gone in eval mode. So batches grow, and the statistics freeze for the last, large crops.
 FAST = Recipe(
     "fast",
     optimizers.fast,
-    (Stage(0, 48, 28), Stage(0.3, 64, 32), Stage(0.6, 64, 64), Stage(0.88, 128, 12)),
+    (Stage(0, 32, 32), Stage(0.1, 48, 32), Stage(0.4, 64, 32), Stage(0.65, 64, 56), Stage(0.85, 128, 12)),
     quick_start=True,
-    freeze=0.88,
+    freeze=0.85,
+    guide=fading(200, 0.1, 0.5),
+    rank=fading(1, 0.4, 0.7),
     rate=lambda progress, step: min((step + 1) / 50, 1, (1 - progress) / 0.7),
-    boost=lambda progress: 4 ** max(0, 1 - progress / 0.2),
+    boost=lambda progress: 4 ** max(0, 1 - progress / 0.15),
     epochs=None,
     dropout=False,
     settle=True,
@@ -157,6 +179,8 @@ LONG = replace(
         Stage(0.92, 224, 8),
     ),
     freeze=0.8,
+    guide=fading(200, 0.03, 0.3),
+    rank=fading(1, 0.2, 0.5),
     rate=lambda progress, step: 0.7 * min((step + 1) / 50, 1, (1 - progress) / 0.9),
     boost=lambda progress: 4 ** max(0, 1 - progress / 0.05),
 )
@@ -167,6 +191,8 @@ TUNE = replace(
     stages=(Stage(0, 128, 16), Stage(0.7, 224, 8)),
     freeze=0,
     settle=False,
+    guide=_never,
+    rank=_never,
     rate=lambda progress, step: 0.15 * min((step + 1) / 50, (1 - progress) / 0.8, 1),
 )
 WANG = Recipe(

@@ -65,7 +65,7 @@ class Start:
             name = model or "wang"
             return cls(models.create(name, **_options(name, trainable_filters)), fresh=True)
         earlier = resolve(copy.deepcopy(init) if isinstance(init, nn.Module) else init)
-        if model not in (None, earlier.name):
+        if model not in (None, earlier.name, earlier.for_planes(1).name):
             raise ValueError(f"the starting weights are of a {earlier.name} network, not {model}")
         if not (options := _options(earlier.name, trainable_filters)):
             return cls(earlier, given=earlier.module is not earlier)

@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..backends import choose_device
-from ..models import Detector
 
 
 @dataclass(frozen=True)
@@ -42,23 +40,13 @@ class Team:
         if self.size > 1:
             dist.all_reduce(torch.zeros(1))
 
-    def wrap(self, model: Detector) -> Callable[[Tensor], Any]:
-        """`model.outputs`, with gradients averaged over the processes."""
+    def wrap(self, objective: nn.Module, unused_parameters: bool) -> nn.Module:
+        """With gradients averaged over the processes."""
         if self.size == 1:
-            return model.outputs
-        unknown = model.module is not model  # it may have parameters that take no part
+            return objective
         return DistributedDataParallel(
-            _Outputs(model), broadcast_buffers=False, find_unused_parameters=unknown
+            objective, broadcast_buffers=False, find_unused_parameters=unused_parameters
         )
-
-
-class _Outputs(nn.Module):
-    def __init__(self, model: Detector) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: Tensor) -> Any:
-        return self.model.outputs(images)
 
 
 @contextlib.contextmanager

@@ -99,7 +99,10 @@ def train(
 
     with join(device) as team, torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
         torch.manual_seed(seed % 2**63)
-        start, run = Start.of(model, init, trainable_filters, source), Run(out)
+        run = Run(out)
+        if str(init) == "default" and (trainable_filters or "wang" in (model, run.record().get("model"))):
+            init = "wang"  # which `default` was for the runs of format version 1
+        start = Start.of(model, init, trainable_filters, source)
         plan = recipes.find(recipe, start.detector.name)
         if plan is recipes.TUNE and start.fresh:
             raise ValueError("the recipe tune needs trained weights to start from: give --init")
@@ -209,7 +212,7 @@ def _begin(
         plan = dataclasses.replace(plan, boost=lambda progress: 1.0)
     elif start.fresh and plan.quick_start:
         network.quick_start()
-    plan = plan.grown(recipes.growth(team.device)).fitted(network, *pairs.least_shape)
+    plan = plan.on(team.device).fitted(network, *pairs.least_shape)
     if settings.batch is not None:
         plan = plan.batched(int(settings.batch))
     trainer = Trainer(network, plan, pairs, validation, team, settings.seed, settings.lr)
