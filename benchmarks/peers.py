@@ -135,8 +135,7 @@ def conseal_stego(cover, algorithm, payload):
     with conseal.BACKEND_RUST:
         if algorithm != "wow":
             return module.simulate_single_channel(cover, alpha=payload, seed=1)
-        cost = np.minimum(
-            module._costmap.compute_cost(cover), 1e10
-        )  # its own simulator fails on this back end
+        # WOW's own simulator fails on this back end.
+        cost = np.minimum(module._costmap.compute_cost(cover), 1e10)
     rhos = np.where(cover == 255, 1e10, cost), np.where(cover == 0, 1e10, cost)
     return cover + conseal.simulate.ternary(rhos=rhos, alpha=payload, n=cover.size, seed=1).astype(np.uint8)

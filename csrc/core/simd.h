@@ -19,6 +19,7 @@ using Index = std::int64_t;
 
 constexpr int kLanes = STEGFAST_LANES;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef double Doubles __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 
@@ -38,6 +39,7 @@ ALWAYS_INLINE void unroll(F&& f) {
 
 // Unaligned, and known to touch floats only: after a memcpy the compiler reloads every member.
 typedef Vec LooseVec __attribute__((aligned(4)));
+typedef Doubles LooseDoubles __attribute__((aligned(8)));
 ALWAYS_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
 ALWAYS_INLINE void store(float* to, Vec v) { *reinterpret_cast<LooseVec*>(to) = v; }
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }

@@ -22,12 +22,7 @@ inline void bind_costs(py::module_& m) {
           py::gil_scoped_release released;
           return find(pixels, payloads, values, workers);
         });
-  m.def("draw_stegos", [](H covers, H chances, const std::vector<py::dict>& states, H out, Index workers) {
-    const auto wide = [](py::object n) {
-      return costs::Uint128((n >> py::int_(64)).cast<std::uint64_t>()) << 64 | PyLong_AsUnsignedLongLongMask(n.ptr());
-    };
-    std::vector<costs::Key> keys;
-    for (const py::dict& state : states) keys.push_back({wide(state["state"]), wide(state["inc"])});
+  m.def("draw_stegos", [](H covers, H chances, const std::vector<costs::Key>& keys, H out, Index workers) {
     without_gil(costs::draw_stegos, tensor(covers), floats(chances), keys, tensor(out), workers);
   });
 }

@@ -5,8 +5,6 @@
 
 namespace stegfast::costs {
 
-typedef double Doubles __attribute__((vector_size(4 * kLanes)));
-typedef Doubles LooseDoubles __attribute__((aligned(8)));
 using stegfast::load, stegfast::store, stegfast::magnitude;
 ALWAYS_INLINE Doubles load(const double* from) { return *reinterpret_cast<const LooseDoubles*>(from); }
 ALWAYS_INLINE void store(double* to, Doubles v) { *reinterpret_cast<LooseDoubles*>(to) = v; }

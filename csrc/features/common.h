@@ -8,8 +8,6 @@
 namespace stegfast::features {
 
 constexpr int kDoubles = kLanes / 2;
-typedef double Doubles __attribute__((vector_size(8 * kDoubles)));
-typedef Doubles LooseDoubles __attribute__((aligned(8)));
 
 // A part of an image that is small enough for its counters not to overflow.
 struct Tile {

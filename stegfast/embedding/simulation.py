@@ -26,9 +26,9 @@ def resolve_seed(seed: int | None) -> int:
     return secrets.randbits(63) if seed is None else int(seed)
 
 
-def key_of(cover: Tensor, seed: int) -> np.random.PCG64:
+def key_of(cover: Tensor, seed: int) -> np.random.SeedSequence:
     """One stream runs through all of a cover's planes, so equal planes get different changes."""
-    return np.random.PCG64([seed % 2**64, int(fingerprint(cover), 16)])
+    return np.random.SeedSequence([seed % 2**64, int(fingerprint(cover), 16)])
 
 
 def change(
@@ -46,7 +46,7 @@ def change(
 
 
 @has_cpu_kernel
-def draw_stegos(covers: Tensor, chances: Tensor, keys: Sequence[np.random.PCG64], out: Tensor) -> None:
+def draw_stegos(covers: Tensor, chances: Tensor, keys: Sequence[np.random.SeedSequence], out: Tensor) -> None:
     for cover, plus, minus, key, stego in zip(covers, chances[0], chances[1], keys, out, strict=True):
-        draws = np.random.Generator(key).random(cover.shape, np.float32)
+        draws = np.random.Generator(np.random.PCG64(key)).random(cover.shape, np.float32)
         stego.copy_(change(cover, plus, minus, torch.from_numpy(draws)))

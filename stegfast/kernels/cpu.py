@@ -193,8 +193,8 @@ def costs_to_chances(covers: Tensor, rule: str, payloads: Sequence[float], maps:
     return []
 
 
-def draw_stegos(covers: Tensor, chances: Tensor, keys: Sequence[np.random.PCG64], out: Tensor) -> None:
-    states = [key.state["state"] for key in keys]
+def draw_stegos(covers: Tensor, chances: Tensor, keys: Sequence[np.random.SeedSequence], out: Tensor) -> None:
+    states = [key.generate_state(4, np.uint64).tolist() for key in keys]
     _native.draw_stegos(covers, chances.flatten(2), states, out, _workers(covers.numel()))
 
 
