@@ -41,6 +41,16 @@ def test_the_kernel(instruction_set, samples, width):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_taking_columns(instruction_set, dtype):
+    samples, columns = torch.randn(701, 90, dtype=dtype), list(range(1, 90))[::-1]
+    for x in (samples, samples.T.contiguous().T):
+        for kernels in (cpu, reference):
+            with threads(3):
+                kernels.take_columns(x, columns, 5, out := torch.full((701, 89), torch.nan).double())
+            assert torch.equal(out, (samples.double() - samples[5]).flip(1)[:, :-1])
+
+
 def test_the_reference_against_scikit_learn():
     x, y = pairs(100, 9)
     drawn = np.random.default_rng(0).integers(100, size=100)

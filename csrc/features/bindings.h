@@ -40,6 +40,12 @@ inline void bind_features(py::module_& m) {
   m.def("dct_counts", [](H x, H basis, H thresholds, H out, Index workers) {
     without_gil(features::dct_counts, tensor(x), tensor(basis), tensor(thresholds), tensor(out), workers);
   });
+  m.def("take_columns", [](H x, const std::vector<Index>& columns, Index origin, H out, Index workers) {
+    const Tensor samples = tensor(x);
+    require(samples.type == Type::float32 || samples.type == Type::float64, "samples are float32 or float64");
+    without_gil(samples.type == Type::float32 ? features::take_columns<float> : features::take_columns<double>, samples,
+                columns, origin, tensor(out), workers);
+  });
   m.def("fisher_weights", [](H x, H shares, H means, double ridge, double growth, H out, Index workers) {
     bool solved;
     without_gil([&](auto... tensors) { solved = features::fisher_weights(tensors..., ridge, growth, workers); },

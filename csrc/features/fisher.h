@@ -12,10 +12,29 @@
 
 namespace stegfast::features {
 
+// Copies some columns of (N, D) samples into dense float64 (N, d), less their values in the row `origin`.
+// Nearly every value is on a cache line of its own, so each row fetches the next one's lines.
+template <class T>
+void take_columns(const Tensor& x, const std::vector<Index>& columns, Index origin, const Tensor& out, Index workers) {
+  const Index count = x.size[0], width = columns.size(), step = x.stride[1];
+  std::vector<double> first(width);
+  for (Index j = 0; j < width; ++j) first[j] = *x.at<T>(origin, columns[j]);
+  in_parallel(workers, [&](Share share) {
+    for (Index n = share.begin(count); n < share.end(count); ++n) {
+      const T *row = x.at<T>(n), *next = x.at<T>(std::min(n + 1, count - 1));
+      double* __restrict to = out.at<double>(n);
+      for (Index j = 0; j < width; ++j) {
+        __builtin_prefetch(next + columns[j] * step, 0, 2);
+        to[j] = row[columns[j] * step] - first[j];
+      }
+    }
+  });
+}
+
 class ScatterMatrix {
  public:
   ScatterMatrix(Index features, Index workers)
-      : features_(features), size_(round_up(features, kWidth)), pitch_(size_ | 8), workers_(workers) {
+      : features_(features), size_(round_up(features, kWidth)), pitch_(round_up(size_, 8) | 8), workers_(workers) {
     each_panel(0, [&](Index top) { std::fill_n(&at(top, 0), kWidth * pitch_, 0.); });
   }
 

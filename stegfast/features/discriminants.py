@@ -21,24 +21,25 @@ class Discriminant(NamedTuple):
     margins: np.ndarray  # of all the samples, drawn or not; over 0 means class 1
 
 
-def fit(x: Tensor, draws: np.ndarray) -> Discriminant:
-    """For float64 (N, d) samples, which it spoils. `draws` (2, N) says how often each class drew each."""
-    origin = x[draws[0].argmax()].clone()
-    x -= origin  # a constant feature is now exactly zero, and so will its weight be
+def fit(x: Tensor, subspace: list[int], draws: np.ndarray, part: Tensor) -> Discriminant:
+    """On d columns of (N, D) samples. `draws` (2, N) says how often each class drew each sample.
+
+    `part` is float64 (N, d) scratch memory.
+    """
+    kernels = cpu if on_kernels() else reference
+    origin = int(draws[0].argmax())  # less a drawn sample, a constant feature and its weight are exactly 0
+    kernels.take_columns(x, subspace, origin, part)
     shares = torch.from_numpy(draws / draws.sum(1, keepdims=True))
-    means = torch.stack([x.T @ share for share in shares])
-    solve = (cpu if on_kernels() else reference).fisher_weights
+    means = torch.stack([part.T @ share for share in shares])
     for growth in GROWTHS:
-        if (weights := solve(x, shares, means, RIDGE, growth)) is not None:
+        if (weights := kernels.fisher_weights(part, shares, means, RIDGE, growth)) is not None:
             break
     else:
-        raise ValueError(f"the features are too large to square: they reach {x.abs().max():g}")
-    projections = (x @ weights).numpy()
+        raise ValueError(f"the features are too large to square: they reach {part.abs().max():g}")
+    projections, offset = (part @ weights).numpy(), x[origin].numpy()[subspace] @ weights.numpy()
     sign, threshold = best_cut(projections, draws)
     scale = sign / (projections.std() or 1)  # so that different learners' margins compare
-    return Discriminant(
-        weights * scale, (threshold + float(origin @ weights)) * scale, (projections - threshold) * scale
-    )
+    return Discriminant(weights * scale, (threshold + offset) * scale, (projections - threshold) * scale)
 
 
 def best_cut(projections: np.ndarray, draws: np.ndarray) -> tuple[int, float]:

@@ -147,9 +147,10 @@ def _grow(
     bar: Bar,
 ) -> Trial:
     learners, errors, (votes, voters) = [], [], np.zeros((2, len(x)))
+    part = torch.from_numpy(np.empty((len(x), size)))  # NumPy asks for huge pages
     for draws in _bootstraps(labels, pairs, random):
         subspace = np.sort(random.choice(x.shape[1], size, replace=False))
-        learner = discriminants.fit(x.index_select(1, torch.from_numpy(subspace)).double(), draws)
+        learner = discriminants.fit(x, subspace.tolist(), draws, part)
         learners.append((subspace, learner.weights.numpy(), learner.threshold))
         unseen = ~draws.any(0)
         votes += unseen * np.sign(learner.margins)

@@ -65,6 +65,11 @@ def phases(count: int) -> np.ndarray:
     return np.minimum(np.arange(count) % 8, -np.arange(count) % 8)
 
 
+def take_columns(x: Tensor, columns: list[int], origin: int, out: Tensor) -> None:
+    """Fills float64 (N, d) with these columns of (N, D) samples, less their values in the row `origin`."""
+    out.copy_(x[:, columns]).sub_(x[origin, columns])
+
+
 def fisher_weights(x: Tensor, shares: Tensor, means: Tensor, ridge: float, growth: float) -> Tensor | None:
     """Solves (Σ₀ + Σ₁ + ridge) w = μ₁ - μ₀ for (N, d) samples, of which each class has (2, N) shares.
 

@@ -81,6 +81,10 @@ def dct_counts(x: Tensor, basis: Tensor, thresholds: Tensor) -> Tensor:
     return out
 
 
+def take_columns(x: Tensor, columns: list[int], origin: int, out: Tensor) -> None:
+    _native.take_columns(x, columns, origin, out, _workers(out.numel()))
+
+
 def fisher_weights(x: Tensor, shares: Tensor, means: Tensor, ridge: float, growth: float) -> Tensor | None:
     out = x.new_empty(x.shape[1])
     solved = _native.fisher_weights(x.contiguous(), shares, means, ridge, growth, out, _workers(x.numel()))
