@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -22,35 +23,18 @@ from .measure import figure, seconds, table
 
 
 def on_threads(count, call):
+    """Seconds for a call that follows another, so that the threads are awake."""
     torch.set_num_threads(count)
+    call()
     return seconds(call)
 
 
-def extraction_row(name, ours, peer):
-    """The peers take seconds, so each runs once. Our calls are spread before, between and after them."""
-    times, peers = {1: [], 2: []}, {}
-
-    def ours_in_turn():
-        for _ in range(5):
-            for count, found in times.items():
-                found.append(on_threads(count, ours))
-
-    ours(), ours_in_turn()
-    for who, call in {"sealwatch": peer, "NumPy": stegfast.backend("reference")(ours)}.items():
-        if call:
-            peers[who] = on_threads(1, call)
-            ours_in_turn()
-    one, two = map(statistics.median, times.values())
-    row = {"case (ms)": name} | {who: figure(1e3 * t) for who, t in ({"stegfast": one} | peers).items()}
-    row |= {f"speed-up, {who}": f"{float(f'{t / one:.2g}'):g}x" for who, t in peers.items()}
-    return row | {"speed-up, two threads": f"{one / two:.1f}x"}
-
-
-def extraction(folder):
+def cases(folder):
+    """Our call and sealwatch's, by name."""
     x, small = photographs(1, 512, 512), photographs(16, 64, 64)
     Image.fromarray(image := x[0, 0].numpy()).save(path := folder / "photograph.jpg", quality=75)
     pixels, chances = read_jpeg(path).pixels, stegfast.change_probabilities(x, "s-uniward", 0.4)
-    cases = {
+    return {
         "SRM": (partial(features.srm, x), partial(sealwatch.srm.extract, image)),
         "SRMQ1": (partial(features.srmq1, x), partial(sealwatch.srmq1.extract, image)),
         "maxSRM": (partial(features.maxsrm, x, chances), None),
@@ -59,10 +43,29 @@ def extraction(folder):
             partial(sealwatch.dctr.extract, pixels.numpy(), 4),
         ),
         "DCTR of a file": (partial(features.dctr, path), partial(sealwatch.dctr.extract_from_file, path, 75)),
+        "DCTR of 8 files": (partial(features.dctr, [path] * 8), None),
         "SRM, 16 of 64x64": (partial(features.srm, small), None),
     }
-    for name, calls in cases.items():
-        yield extraction_row(name, *calls)
+
+
+def extraction(folder):
+    """The peers take seconds, so each runs once, with our calls before, between and after them."""
+    for name, (ours, peer) in cases(folder).items():
+        times, peers = [on_threads(1, ours) for _ in range(3)], {}
+        for who, call in {"sealwatch": peer, "NumPy": stegfast.backend("reference")(ours)}.items():
+            if call:
+                peers[who] = seconds(call)
+                times += [on_threads(1, ours) for _ in range(3)]
+        mine = statistics.median(times)
+        row = {"case (ms)": name} | {who: figure(1e3 * t) for who, t in ({"stegfast": mine} | peers).items()}
+        yield row | {f"speed-up, {who}": f"{float(f'{t / mine:.2g}'):g}x" for who, t in peers.items()}
+
+
+def threads(folder, rounds=9):
+    """By the best rounds, since a virtual machine does not always get both cores."""
+    for name, (ours, _) in cases(folder).items():
+        one, two = np.min([(on_threads(1, ours), on_threads(2, ours)) for _ in range(rounds)], 0)
+        yield {"case": name, "two threads against one": f"{one / two:.1f}x"}
 
 
 def ensemble(covers, seeds=3):
@@ -84,7 +87,9 @@ def ensemble(covers, seeds=3):
         times, errors = {ours: [], peer: []}, {ours: [], peer: []}
         for seed in range(seeds if size else 1):
             for fit, found in errors.items():
-                times[fit].append(on_threads(1, lambda: found.append(fit(size, seed))))  # noqa: B023
+                start = time.perf_counter()
+                found.append(fit(size, seed))
+                times[fit].append(time.perf_counter() - start)
         mine, theirs = (statistics.mean(times[fit]) for fit in (ours, peer))
         yield {
             "case (s)": f"50 learners of {size}" if size else "the whole search",
@@ -99,9 +104,11 @@ def ensemble(covers, seeds=3):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     suites = parser.add_subparsers(dest="suite", required=True)
-    suites.add_parser("features")
+    suites.add_parser("features").set_defaults(run=extraction)
+    suites.add_parser("threads").set_defaults(run=threads)
     suites.add_parser("ensemble").add_argument("covers")
     arguments = parser.parse_args()
+    torch.set_num_threads(1)
     with threadpool_limits(1, "blas"), tempfile.TemporaryDirectory() as scratch:
-        rows = extraction(Path(scratch)) if arguments.suite == "features" else ensemble(arguments.covers)
+        rows = ensemble(arguments.covers) if arguments.suite == "ensemble" else arguments.run(Path(scratch))
         print(table(list(rows)))

@@ -44,14 +44,15 @@ def dctr(pixels: Images | StrPath | Sequence[StrPath], quality: float | None = N
     """
     check_quality(quality)
     if isinstance(pixels, str | os.PathLike):
-        return dctr([pixels], quality)
+        jpeg = read_jpeg(pixels)
+        with naming(pixels):
+            return dctr(jpeg.pixels[None, None], quality or jpeg.quality)
     if isinstance(pixels, Sequence):
         chosen = backends.choice.name  # each thread has its own
 
         def extract(path: StrPath) -> Tensor:
-            jpeg = read_jpeg(path)
-            with naming(path), backends.backend(chosen):
-                return dctr(jpeg.pixels[None, None], quality or jpeg.quality)
+            with backends.backend(chosen):
+                return dctr(path, quality)
 
         return torch.cat([torch.empty(0, WIDTH), *in_threads(extract, pixels, "", shown=False)]).float()
     x = as_tensor(pixels)
