@@ -90,6 +90,11 @@ def write(path: StrPath, content: str | bytes | memoryview) -> None:
         partial.unlink(missing_ok=True)
 
 
+def as_json(value: Any, indent: int | None = None) -> str:
+    """NumPy's numbers count as plain ones."""
+    return json.dumps(value, indent=indent, default=lambda number: number.tolist())
+
+
 def read_record(path: Path, keys: Iterable[str], remedy: str) -> dict[str, Any]:
     """A JSON object that has at least these keys."""
     try:

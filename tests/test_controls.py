@@ -80,6 +80,8 @@ def test_a_split_by_lists(covers, tmp_path):
     assert len(model.card["trained_on"]) == 3  # a copy of a test cover is withheld
     assert quick(covers, tmp_path / "run", split=tmp_path / "run" / "split.json", steps=1).card == model.card
 
+    assert evaluate(model, covers, **EASY, split=path).names == ["5"]
+
     shutil.copy(covers / "0.png", covers / "twin.png")
     for change, message in (
         ({"test": ["1"]}, "lists 1 in more than one part"),
@@ -151,6 +153,10 @@ def test_colour_from_photographs_to_a_score(covers, tmp_path, steps, name):
         evaluate(model, covers, **EASY)
     with pytest.raises(ValueError, match="xu takes only gray images"):
         quick(colour, tmp_path / "xu", steps=1)
+    for path in list(colour.iterdir()):
+        Image.open(path).save(tmp_path / "photos" / path.name, "JPEG")
+    with pytest.raises(ValueError, match="its cover is a JPEG"):
+        train(tmp_path / "photos", tmp_path / "jpeg", name, stegos=stegos, steps=1)
     shutil.copy(colour / "0.png", covers / "stray.png")
     with pytest.raises(ValueError, match=r"these are in colour: .*stray\.png"):
         quick(covers, tmp_path / "gray", steps=1)

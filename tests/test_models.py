@@ -239,8 +239,11 @@ def test_weights_without_a_checksum_load(tmp_path):
 def test_a_changed_network_is_not_saved_as_the_original(tmp_path):
     model = models.create("wang")
     model.head = torch.nn.Linear(16, 5)
-    with pytest.raises(ValueError, match=r"head\.weight"):
-        stegfast.save(model, tmp_path / "weights")
+    stegfast.save(model, tmp_path / "weights")
+    with pytest.raises(ValueError, match="weights of a changed wang"):
+        stegfast.load(tmp_path / "weights")
+    with pytest.raises(ValueError, match=r"head\.weight is \(5, 16\)"):
+        stegfast.load(tmp_path / "weights", into=models.create("wang"))
 
 
 def test_format_1_weights_still_fit():

@@ -6,6 +6,7 @@ import json
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -67,6 +68,44 @@ def test_a_new_script_resumes_and_extends_the_run_but_not_with_other_layers(cove
     other.body[2] = nn.ELU()
     with pytest.raises(FileExistsError, match="design"):
         quick(covers, tmp_path / "run", other, steps=3)
+
+
+def test_what_else_a_run_knows_a_network_by(covers, tmp_path, eager):
+    def make(threshold=3, bank=1.0):
+        net = Net()
+        net.threshold = threshold
+        net.register_buffer("bank", torch.tensor(bank))
+        return net
+
+    run = partial(quick, covers, tmp_path / "run", steps=np.int64(1), seed=np.int64(1))
+    run(make())
+    run(make())
+    safetensors.torch.save_file(make().state_dict(), tmp_path / "other.safetensors")
+    for net, init in ((make(7), None), (make(bank=2.0), None), (make(), tmp_path / "other.safetensors")):
+        with pytest.raises(FileExistsError, match=r"with (design|init)"):
+            run(net, init=init)
+
+
+def test_a_part_in_eval_mode_stays_frozen_after_init_and_when_extended(covers, tmp_path, eager):
+    stegfast.save(net := Net(), tmp_path / "start.safetensors")
+    net.body[1].eval()
+    quick(covers, tmp_path / "run", net, steps=1, init=tmp_path / "start.safetensors")
+    assert quick(covers, tmp_path / "run", net, steps=2).card["steps"] == 2
+    assert not net.body[1].running_mean.any()
+
+
+def test_a_changed_network_of_the_package_is_not_taken_for_the_stock_one(covers, tmp_path):
+    model = stegfast.models.create("xu")
+    model.features[2] = nn.ELU()
+    assert quick(covers, tmp_path / "run", model, steps=1) is model
+    with pytest.raises(ValueError, match="weights of a changed xu"):
+        stegfast.load(tmp_path / "run" / "model.safetensors")
+
+
+def test_a_panel_trains_its_member_for_the_covers(covers, tmp_path):
+    before = copy.deepcopy(panel := stegfast.models.create("wang-linear+colour"))
+    quick(covers, tmp_path / "run", panel, steps=1)
+    assert same_weights(panel.colour, before.colour) and not same_weights(panel.gray, before.gray)
 
 
 def test_a_network_of_one_size_gets_whole_images(covers, tmp_path, eager, monkeypatch):

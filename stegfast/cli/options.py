@@ -7,6 +7,7 @@ from typing import Annotated
 from torch import nn
 from typer import Argument, Option
 
+from ..backends import choose_device
 from ..embedding import ALGORITHMS
 from ..models.foreign import build
 from ..models.storage import SHIPPED, load
@@ -42,4 +43,4 @@ def parse_sizes(text: str | None) -> list[int]:
 
 
 def opened(model: str, into: str | None) -> str | nn.Module:
-    return model if into is None else load(model, into=build(into))
+    return model if into is None else load(model, into=build(into)).to(choose_device(None))

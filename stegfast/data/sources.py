@@ -145,6 +145,11 @@ class Source:
                 return embed_one(cover, self.algorithm, self.payload, seed)
         path = self.stego_paths[name]
         stego = self._pixels(path)
+        if stego.dim() == 3 and self.is_jpeg(self.paths[name]):
+            raise ValueError(
+                f"{path} is in colour, but its cover is a JPEG, which gives only its luminance; "
+                "`stegfast prepare --colour --size 0` makes lossless covers to embed in"
+            )
         if stego.dim() != cover.dim():
             raise ValueError(f"of {path} and its cover, one is gray and one is in colour")
         if stego.shape != cover.shape:

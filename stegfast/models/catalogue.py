@@ -25,7 +25,6 @@ _BUILDERS: dict[str, Callable[..., Detector]] = {
     "croix-plain-conv": partial(croix, separable=False),
     "croix-relu": partial(croix, negative_slope=0.0),
     "croix-global-pool": partial(croix, levels=(1,)),
-    "aware": AwareNet,
     "ye": baselines.ye,
     "xu": baselines.xu,
     "yedroudj": baselines.yedroudj,
@@ -33,6 +32,7 @@ _BUILDERS: dict[str, Callable[..., Detector]] = {
     "gbras": baselines.gbras,
     "srnet": SRNet,
     "siastegnet": SiaStegNet,
+    "aware": AwareNet,
 }
 NAMES = tuple(_BUILDERS)
 COLOUR_NAMES = tuple(name for name in NAMES if name.startswith(("wang", "croix", "aware", "srnet")))

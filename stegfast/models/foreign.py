@@ -22,17 +22,18 @@ LARGEST_TRIAL = 2**20  # pixels
 
 
 def is_import_path(model: object) -> bool:
-    return isinstance(model, str) and re.fullmatch(r"[\w.]+:[\w.]+", model) is not None
+    return isinstance(model, str) and re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", model) is not None
 
 
 def build(path: str) -> nn.Module:
-    """The module that "package.module:callable" gives. As for `python -m`, the working folder is searched."""
+    """What "package.module:callable" or "file.py:callable" gives. The working folder is searched too."""
     if not is_import_path(path):
         raise ValueError(f"a network of your own is named like package.module:callable; got {path!r}")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    place, _, name = path.rpartition(":")
+    folder, place = os.path.split(place.removesuffix(".py"))
+    sys.path[:0] = [new for new in map(os.path.abspath, dict.fromkeys((folder, ""))) if new not in sys.path]
     try:
-        found = pkgutil.resolve_name(path.replace(".py:", ":"))
+        found = pkgutil.resolve_name(f"{place}:{name}")
         module = found if isinstance(found, nn.Module) else found()
     except (ImportError, AttributeError, TypeError) as error:
         raise ValueError(f"cannot build {path}: {error}") from error
@@ -105,13 +106,17 @@ class Foreign(Detector):
         return None
 
     def outputs(self, images: Tensor) -> Any:
-        self._pixels += images.numel()
-        pays = torch.is_grad_enabled() or self._pixels > WORTH_CAPTURING
-        return self._call(images, pays and not isinstance(self.inner, torch.jit.ScriptModule))
+        self._pixels += WORTH_CAPTURING if torch.is_grad_enabled() else images.numel()  # training always pays
+        return self._call(
+            images, self._pixels >= WORTH_CAPTURING and not isinstance(self.inner, torch.jit.ScriptModule)
+        )
 
     def _call(self, images: Tensor, accelerated: bool) -> Any:
         dtype = next((p.dtype for p in self.parameters() if p.is_floating_point()), torch.float32)
         x = images.to(dtype, memory_format=torch.contiguous_format)
+        if accelerated:  # or each first change of a size would have it captured again
+            x = x.view_as(x)
+            torch._dynamo.maybe_mark_dynamic(x, [0, 2, 3])
         try:
             outputs = self._accelerated(self.inner, x) if accelerated else self.inner(x)
         except Exception as error:
@@ -119,6 +124,8 @@ class Foreign(Detector):
                 raise
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise ValueError(f"{self.name} fails on images of shape {tuple(x.shape)}: {cause}") from error
+        if len(x) == 1 and isinstance(outputs, Tensor) and outputs.shape == (2,):  # after a `squeeze`
+            outputs = outputs[None]
         logits = logits_of(outputs)
         if not isinstance(logits, Tensor) or logits.shape != (len(x), 2):
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import os
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,10 +38,14 @@ def locate(path_or_name: files.StrPath) -> Path:
     raise FileNotFoundError(f"there is no weights file {name}; the shipped weights are {', '.join(SHIPPED)}")
 
 
+def tensor_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
 def _checksum(header: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256(json.dumps(header).encode())
+    digest = hashlib.sha256(files.as_json(header).encode())
     for key in sorted(tensors):
-        digest.update(tensors[key].reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(tensor_bytes(tensors[key]))
     return digest.hexdigest()
 
 
@@ -72,23 +77,30 @@ def _misfit(tensors: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Te
     return None
 
 
+def is_stock(model: Detector) -> bool:
+    """Whether `create` builds it again. What only training feels, such as dropout, may differ."""
+
+    def layers(detector: Detector) -> str:
+        return re.sub(r"Sync|\b(p|momentum|inplace|trainable)=[^,)]*", "", repr(detector))
+
+    if isinstance(model, Foreign) or not model.name:
+        return False
+    with torch.device("meta"):
+        stock = create(model.name, **model.options)
+    return layers(model) == layers(stock) and not _misfit(model.state_dict(), stock.state_dict())
+
+
 def save(model: nn.Module | files.StrPath, path: files.StrPath) -> None:
     """Writes a model's weights and card, replacing `path` atomically."""
     detector = resolve(model)
     tensors = _tensors(detector)
     header: dict[str, Any] = {"version": FORMAT_VERSION, "model": detector.name, "options": detector.options}
-    if isinstance(detector, Foreign) or not detector.name:
-        header |= {"model": detector.name or type(detector).__name__, "foreign": True}
-    else:
-        with torch.device("meta"):
-            expected = create(detector.name, **detector.options).state_dict()
-        if misfit := _misfit(tensors, expected):
-            raise ValueError(
-                f"this is no longer a {detector.name!r} network, so it could not be loaded: {misfit}"
-            )
+    if not is_stock(detector):
+        changed = f"changed {detector.name}" if detector.name else type(detector).__name__
+        header |= {"model": detector.name if isinstance(detector, Foreign) else changed, "foreign": True}
     header["card"] = detector.card
     header["sha256"] = _checksum(header, tensors)
-    files.write(path, safetensors.torch.save(tensors, {"stegfast": json.dumps(header)}))
+    files.write(path, safetensors.torch.save(tensors, {"stegfast": files.as_json(header)}))
 
 
 @overload
@@ -172,7 +184,8 @@ def _built(header: Mapping[str, Any]) -> Detector:
         )
         raise ValueError(
             f"it is {found}, and no file makes stegfast run code. Give the network too: "
-            "load(path, into=module), or --into package.module:callable"
+            "load(path, into=module); --into package.module:callable; or for train, that as --model "
+            "and this file as --init"
         )
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random stream alone
         return create(header["model"], **header["options"])

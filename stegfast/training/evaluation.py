@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import files
+from ..data import splits
 from ..data.identity import Identity, identify
 from ..data.seen import USES, seen
 from ..data.sources import Source, naming
@@ -64,6 +65,7 @@ def evaluate(
     algorithm: str | None = None,
     payload: float | None = None,
     stegos: StrPath | None = None,
+    split: Mapping[str, Sequence[str]] | StrPath | None = None,
     seed: int = 0,
     include_seen: bool = False,
     device: str | None = None,
@@ -72,14 +74,21 @@ def evaluate(
 
     The model's card lists the covers that it was trained and validated on, and these are left out
     with their copies, unless `include_seen`. So the folder that a run trained on yields its test split.
+    With the lists of a `split`, only its test covers are scored.
     A given module stays where it is; with a `device`, a copy of it runs there.
     """
     source, detector = Source(covers, stegos, algorithm, payload), for_scoring(model, device)
     if detector.planes == 3:  # a colour set may hold a few gray photographs
         if all(source.cover(name).dim() == 2 for name in source.paths) and stegos is None:
-            raise ValueError(f"{detector.name} takes colour images, and all those in {covers} are gray")
+            raise ValueError(
+                f"{detector.name} takes colour images, and all those in {covers} are gray, "
+                "or JPEG files, which give their luminance"
+            )
         source = replace(source, colour=True)
-    return evaluate_names(detector, source, list(source.paths), seed, include_seen)
+    parts = {"test": list(source.paths)} if split is None else splits.understood(split, source.paths)
+    if not (isinstance(parts, dict) and parts["test"]):
+        raise ValueError(f"to evaluate on a split, give lists with test covers in them; got {split}")
+    return evaluate_names(detector, source, parts["test"], seed, include_seen)
 
 
 def evaluate_names(

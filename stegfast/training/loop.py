@@ -183,10 +183,17 @@ class Trainer:
             torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
         self.modes.train(frozen=False)
         self._settle(1)
-        if self.validation is not None:
-            score(model, [self.validation.whole(0)])
+        self._try_validating()
         model.load_state_dict(weights)
         return self._clock() - start
+
+    def _try_validating(self) -> float:
+        """Scores a few pairs, and gives their share of all."""
+        if self.validation is None:
+            return 1.0
+        sample = range(0, len(self.validation), max(1, len(self.validation) // 4))
+        score(self.model, map(self.validation.whole, sample))
+        return len(sample) / len(self.validation)
 
     def _clock(self) -> float:
         """The time, once the device has caught up."""
@@ -197,13 +204,10 @@ class Trainer:
         """An estimate, from a few pairs."""
         if self.validation is None:
             return 0.0
-        sample = range(0, len(self.validation), max(1, len(self.validation) // 4))
         start = time.monotonic()
         self._settle(1)
-        middle = self._clock()
-        score(self.model, map(self.validation.whole, sample))
-        each_pair = (time.monotonic() - middle) / len(sample)
-        return (middle - start) * SETTLING_BATCHES + each_pair * len(self.validation)
+        middle, share = self._clock(), self._try_validating()
+        return (middle - start) * SETTLING_BATCHES + (time.monotonic() - middle) / share
 
     @reusing_memory()
     def fit(self, budget: Budget, run: Run, callback: Callable[[dict[str, float]], object] | None) -> None:

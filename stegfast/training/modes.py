@@ -18,10 +18,15 @@ class Modes:
         self.model, self.frozen = model, False
         self.dropout = dropout or model.module is not model
         parts = list(model.module.modules())
+        named = dict(model.module.named_modules())
+        if model.module.training:
+            self.marked = [name for name, part in named.items() if not part.training]
+        else:  # as training returns it, with the marks in its card
+            self.marked = [name for name in model.card.get("frozen", ()) if name in named]
         self._resting = [
             part
             for part in parts
-            if (model.module.training and not part.training)
+            if any(part is named[name] for name in self.marked)
             or (isinstance(part, _BatchNorm) and _is_frozen(part))
             or (isinstance(part, _DropoutNd) and not self.dropout)
         ]

@@ -19,9 +19,10 @@ def trained(model: nn.Module) -> list[nn.Parameter]:
 
 def _is_high_pass(weight: Tensor) -> bool:
     """Whether this is a bank of filters on an image's planes, most of which ignore its brightness."""
-    if weight.dim() != 4 or weight.shape[1] > 3 or weight[0, 0].numel() < 4:
+    if weight.dim() != 4 or weight.shape[1] > 3 or weight[0, 0].numel() < 4 or weight.is_meta:
         return False
-    ignoring = weight.sum((1, 2, 3)).abs() < 1e-4 * weight.abs().sum((1, 2, 3))
+    drift = 0.02 if len(weight) > 3 else 1e-3  # a few random filters could pass by chance
+    ignoring = weight.sum((1, 2, 3)).abs() < drift * weight.abs().sum((1, 2, 3))
     return bool(ignoring.float().mean() > 0.5)
 
 
@@ -31,8 +32,8 @@ def fast(model: nn.Module) -> list[Optimizer]:
     banks = {part.weight for part in model.modules() if isinstance(part, FilterBank | JointResiduals)}
     rates = {"convolution": rate, "other": rate, "wide": 3e-4, "filters": 1e-5}
     groups: dict[str, list[Tensor]] = {kind: [] for kind in rates}
-    for place, weight in enumerate(trained(model)):
-        if weight in banks or (not banks and place < 4 and _is_high_pass(weight)):
+    for weight in trained(model):
+        if weight in banks or _is_high_pass(weight):
             groups["filters"].append(weight)
         elif weight.dim() == 4:
             groups["convolution" if max(weight.shape) <= WIDEST_SOAP else "wide"].append(weight)

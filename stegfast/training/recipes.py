@@ -1,6 +1,5 @@
 """How to train: each paper's own way, and a fast one. `progress` runs from 0 to 1 over the budget."""
 
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from .. import backends, devices
 from ..models import Detector
 from ..spec import check_choice
-from . import optimizers
+from . import optimizers, sketches
 from .optimizers import trained
 
 # The stages below suit a CPU. A GPU would finish such a batch before Python had queued the next, so it
@@ -89,17 +88,15 @@ class Recipe:
         """Its name, and for a recipe of one's own a digest of what it does."""
         if self is NAMED.get(self.name):
             return self.name
-        groups = [
-            (type(o).__name__, len(g["params"]), g["lr"], o.defaults)
-            for o in self.built(module)
-            for g in o.param_groups
-        ]
+        settings = [(type(o).__name__, o.state_dict()["param_groups"]) for o in self.built(module)]
         curves = [
-            (self.rate(i / 20, i**3), self.boost(i / 20), self.guide(i / 20), self.rank(i / 20))
-            for i in range(20)
+            [
+                float(value)
+                for value in (self.rate(p, int(8000 * p**3)), self.boost(p), self.guide(p), self.rank(p))
+            ]
+            for p in (i / 20 for i in range(20))
         ]
-        fields = {k: getattr(v, "__name__", v) for k, v in vars(self).items()}
-        return f"{self.name} {hashlib.sha256(repr((groups, curves, fields)).encode()).hexdigest()[:8]}"
+        return f"{self.name} {sketches.digest(settings, curves, vars(self))[:8]}"
 
     def fitted(self, model: Detector, planes: int, height: int, width: int) -> "Recipe":
         """With crops that the model takes, from images of this shape, and about as many pixels a batch."""

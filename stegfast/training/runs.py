@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from .. import failures, files
 from ..data.splits import PARTS
@@ -77,7 +79,7 @@ class Run:
         """Raises unless the folder is free, or holds a run with these facts or a smaller budget."""
         if not (saved := self.record()):
             return
-        given = json.loads(json.dumps(asdict(facts)))
+        given = json.loads(files.as_json(asdict(facts)))
         if saved["version"] == 1:  # it did not record all, and what it lacks is taken on trust
             digests = _SHIPPED_DIGESTS | ({files.sha256(init_file)[:16]: given["init"]} if init_file else {})
             saved = given | saved | {"init": digests.get(saved.get("init", ""), saved.get("init"))}
@@ -100,7 +102,7 @@ class Run:
             )
         record = {"version": saved.get("version", FORMAT_VERSION), **asdict(settings), **asdict(contents)}
         if not saved.keys() >= record.keys() or settings.budget != self.budget():
-            files.write(self._record, json.dumps(record, indent=1))
+            files.write(self._record, files.as_json(record, indent=1))
 
     def split(self, names: Collection[str]) -> dict[str, list[str]] | None:
         """The saved split, if there is one, which must list each of these names once."""
@@ -131,7 +133,8 @@ class Run:
             raise ValueError(f"{self._checkpoint} is damaged; delete it to start the run again") from error
 
     def save_checkpoint(self, state: Mapping[str, Any]) -> None:
-        torch.save(state, content := io.BytesIO())
+        plain = tree_map_only(np.generic, np.generic.item, state)  # or it could be read only as a pickle
+        torch.save(plain, content := io.BytesIO())
         files.write(self._checkpoint, content.getvalue())
 
     def drop_checkpoint(self) -> None:

@@ -2,14 +2,12 @@
 
 import contextlib
 import copy
-import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from .. import features, models
@@ -20,8 +18,9 @@ from ..models.catalogue import COLOUR_NAMES
 from ..models.detector import modes_kept
 from ..models.ensemble import Ensemble
 from ..models.foreign import is_import_path
-from ..models.storage import SHIPPED, contents, digest, fill, load, resolve
+from ..models.storage import SHIPPED, contents, digest, fill, is_stock, load, resolve
 from ..spec import check_choice
+from . import sketches
 
 Model = nn.Module | StrPath
 
@@ -31,6 +30,7 @@ class Start:
     detector: Detector
     fresh: bool = False  # built here by name, so its weights and planes are still open
     given: bool = False  # the caller's own, which is trained in place
+    is_trained: bool = True  # and not drawn at random, as a given module is taken to be unless it has a card
 
     def __post_init__(self) -> None:
         if isinstance(self.detector, Ensemble) and not self.fresh:
@@ -43,17 +43,24 @@ class Start:
             embedding = (
                 {"algorithm": source.algorithm, "payload": source.payload} if model == "maxsrm" else {}
             )
-            return cls(models.create(model, **embedding | _options(model, trainable_filters)), fresh=True)
+            return cls(
+                models.create(model, **embedding | _options(model, trainable_filters)),
+                fresh=True,
+                is_trained=False,
+            )
         if isinstance(model, nn.Module) or is_import_path(model):
             if trainable_filters:
                 raise ValueError("trainable_filters is for a Wang-Net by name; a module trains as it is")
             assert model is not None
-            start = cls(resolve(model), given=True)
+            start = cls(
+                detector := resolve(model), given=True, is_trained=init is not None or bool(detector.card)
+            )
             if isinstance(init, nn.Module):
                 earlier = resolve(init)
                 fill(start.detector, earlier.module.state_dict(), earlier.card)
             elif init is not None:
-                load(init, into=start.detector.module)
+                with modes_kept(detector):
+                    load(init, into=detector.module)
             return start
         if model is not None and model not in (names := models.NAMES + features.NAMES):
             if model not in SHIPPED and not _is_path(model):
@@ -63,21 +70,16 @@ class Start:
             model, init = None, model
         if init is None:
             name = model or "wang"
-            return cls(models.create(name, **_options(name, trainable_filters)), fresh=True)
+            return cls(models.create(name, **_options(name, trainable_filters)), fresh=True, is_trained=False)
         earlier = resolve(copy.deepcopy(init) if isinstance(init, nn.Module) else init)
         if model not in (None, earlier.name, earlier.for_planes(1).name):
             raise ValueError(f"the starting weights are of a {earlier.name} network, not {model}")
         if not (options := _options(earlier.name, trainable_filters)):
-            return cls(earlier, given=earlier.module is not earlier)
+            return cls(earlier, given=not is_stock(earlier))
         network = models.create(earlier.name, **earlier.options | options)
         network.load_state_dict(earlier.state_dict(), strict=False)  # filters that were fixed have no state
         network.card = earlier.card
         return cls(network)
-
-    @property
-    def is_trained(self) -> bool:
-        """A module without a card is taken as drawn at random."""
-        return not self.fresh and bool(self.detector.card or not self.given)
 
     def came_from(self, weights: Path) -> bool:
         """Whether it is a module that this very run has trained, and which is now given to it again."""
@@ -104,24 +106,14 @@ class Start:
         return digest(self.detector) if self.is_trained else None
 
     def design(self) -> str | None:
-        """Stands for a given module's layers, the code of its own classes, and its frozen weights."""
+        return sketches.digest(self.detector.module) if self.given else None
+
+    def result(self, weights: Path) -> nn.Module:
+        """The run's model. A given module gets its weights."""
         if not self.given:
-            return None
-        module = self.detector.module
-        kinds = dict.fromkeys(type(part) for part in module.modules())
-        code = [
-            (
-                kind.forward.__code__.co_names,
-                [c for c in kind.forward.__code__.co_consts if isinstance(c, int | float)],
-            )
-            for kind in kinds
-            if not kind.__module__.startswith(("torch.", "stegfast.")) and hasattr(kind.forward, "__code__")
-        ]
-        found = hashlib.sha256(re.sub(r"0x\w+", "", f"{module!r} {code}").encode())
-        for weight in module.parameters():
-            if not weight.requires_grad:
-                found.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-        return found.hexdigest()[:16]
+            return load(weights)
+        load(weights, into=self.detector.for_planes(contents(weights)[1].get("planes", 1)).module)
+        return self.detector.module
 
     def network(self, planes: int) -> Detector:
         """For images of so many planes."""

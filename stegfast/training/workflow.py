@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import hashlib
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +22,7 @@ from ..files import StrPath, check_apart
 from ..models import storage
 from ..models.ensemble import Ensemble
 from ..progress import console
-from . import ensemble, recipes
+from . import ensemble, recipes, sketches
 from .corpus import Corpus, Decoded, agree_on_planes, contents
 from .loop import Budget, Trainer
 from .recipes import Recipe
@@ -98,7 +97,7 @@ def train(
     check_apart([out], [path for each in (source, *extras) for path in each.inputs()])
 
     with join(device) as team, torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
-        torch.manual_seed(seed % 2**63)
+        torch.manual_seed(int(seed) % 2**63)
         run = Run(out)
         if str(init) == "default" and (trainable_filters or "wang" in (model, run.record().get("model"))):
             init = "wang"  # which `default` was for the runs of format version 1
@@ -115,11 +114,12 @@ def train(
         elif (minutes, steps, epochs) == (None, None, None):
             minutes, epochs = None if plan.epochs else DEFAULT_MINUTES, plan.epochs
         parts = splits.understood(plan.split if split is None else split, source.paths)
+        again = run.record() if start.came_from(run.weights) else None
         settings = Settings(
             model=start.detector.name,
             options=start.detector.options,
-            init=run.record()["init"] if start.came_from(run.weights) else start.digest(),
-            design=start.design(),
+            init=again.get("init") if again else start.digest(),
+            design=again.get("design") if again else start.design(),
             stegos=str(source),
             extra=[str(each) for each in extras],
             recipe=plan.mark(start.detector.module),
@@ -153,14 +153,12 @@ def train(
             elif team.leads:
                 run.describe(settings, contents(decoded))
             team.wait()
-            if not start.given:
-                return storage.load(run.weights)
-            storage.load(run.weights, into=start.detector.module)
-    return (model if isinstance(model, nn.Module) else start.detector.module).eval()
+            trained = start.result(run.weights)
+    return (model if isinstance(model, nn.Module) else trained).eval()
 
 
 def _digest(parts: splits.Parts) -> str:
-    return f"lists {hashlib.sha256(repr(parts).encode()).hexdigest()[:8]}"
+    return f"lists {sketches.digest(parts)}"
 
 
 def _read(run: Run, sources: Sequence[Source], team: Team) -> list[Decoded]:
@@ -267,6 +265,7 @@ def _finish(run: Run, trainer: Trainer, card: Mapping[str, Any], source: Source)
     trainer.model.card.clear()
     trainer.model.card.update(
         card,
+        frozen=trainer.modes.marked,
         steps=log[-1]["step"],
         minutes=round(log[-1]["minutes"], 2),
         validation={key: figure for key, figure in best.items() if key != "minutes"},
