@@ -1,4 +1,4 @@
-"""Rich models through the workflow: train, load, evaluate, calibrate and detect."""
+"""Rich models through the workflow: train, load, evaluate and detect."""
 
 import json
 
@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import stegfast
-from stegfast import features, training
+from stegfast import detection, features, training
 from stegfast.data.images import read_gray
 from stegfast.features import ensemble
 from stegfast.training import experiments
@@ -41,6 +41,8 @@ def test_from_covers_to_a_module(command, covers):
     assert result.names == sorted(json.loads((path.parent / "split.json").read_text())["test"])
     everything = training.evaluate(path, covers, **EMBEDDING, include_seen=True)
     assert everything.metrics["auc"].value > 0.75
+    (finding,) = detection.detect([covers / "0.png"], path)
+    assert finding.score == pytest.approx(torch.tensor(everything.scores[0, 0]).sigmoid().item(), abs=1e-4)
 
 
 def test_a_saved_model_scores_as_its_estimator_did(tmp_path):
