@@ -15,12 +15,11 @@ import torch.nn.functional as F
 import stegfast
 from stegfast import filters
 from stegfast.data.folders import embed_folder, prepare
-from stegfast.data.images import read_gray, write_gray
+from stegfast.data.images import as_image, as_pixels, read_gray, read_picture, write_gray
+from stegfast.data.mixture import through_jpeg
 from stegfast.data.pairs import Pairs
 from stegfast.data.sources import Source
 from stegfast.detection import detect
-from stegfast.detection.evidence import Evidence
-from stegfast.detection.verdicts import limits_of
 from stegfast.embedding.distortion import COSTS
 from stegfast.progress import in_threads
 from stegfast.training import recipes
@@ -218,28 +217,32 @@ def loop_case(name, progress):
     )
 
 
-def on_folder(shape, call):
-    """Builds a timed call that gets a folder of PNG files, and their pixels."""
+def on_folder(shape, call, planes=1, quality=None):
+    """Builds a timed call that gets a folder of PNG files, and their pixels. They may be once-JPEG."""
 
     def build():
-        keeper, images = tempfile.TemporaryDirectory(), photographs(*shape)
-        for i, image in enumerate(images):
-            write_gray(image[0], Path(keeper.name) / "in" / f"{i}.png")
+        keeper, images = tempfile.TemporaryDirectory(), photographs(*shape, planes)
+        for i, image in enumerate(images.squeeze(1)):
+            pixels = as_pixels(through_jpeg(as_image(image), quality)) if quality else image
+            write_gray(pixels, Path(keeper.name) / "in" / f"{i}.png")
         return lambda: call(Path(keeper.name) / "in", images)
 
     return build
 
 
-def detection_case(shape):
-    """`detect` on a folder, against the same work on pixels that are already in memory."""
+def detection_case(shape, planes, quality):
+    """`detect` on a folder, against only reading its files and running the network on them."""
 
-    def judge(folder, images):
-        model = stegfast.load("default")
-        limits = limits_of(model)["gray"]
-        return [limits.judge(Evidence(model, image)) for image in images]
+    def scan(folder, images):
+        for pixels in in_threads(lambda path: read_picture(path).pixels, list(folder.iterdir()), "", False):
+            network = model.for_planes(planes)
+            for part in pixels.view(-1, network.planes, *shape[1:]):
+                network.scan(part)
 
-    ours = on_folder(shape, lambda folder, images: list(detect(folder)))
-    return Case(f"detect, {_label(shape)}", {OURS: ours, "no files": on_folder(shape, judge)})
+    model = stegfast.load("default")
+    calls = {OURS: lambda folder, images: list(detect(folder)), "network alone": scan}
+    name = f"detect, {_label(shape)}, {'colour' if planes == 3 else 'gray'}{', once a JPEG' * bool(quality)}"
+    return Case(name, {who: on_folder(shape, call, planes, quality) for who, call in calls.items()})
 
 
 def command_case(name, shape):
@@ -300,7 +303,8 @@ def loop():
 
 
 def detection():
-    return [detection_case(shape) for shape in [(64, 256, 256), (16, 512, 512), (2, 2000, 3000)]]
+    shapes = (32, 256, 256), (8, 512, 512), (1, 2000, 3000)
+    return [detection_case(*each) for each in product(shapes, (1, 3), (None, 85))]
 
 
 def commands():

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from . import accelerate, embed, filters
 from .backends import choose_device
-from .data.images import read_gray, write_gray
-from .data.mixture import resized
+from .data.images import as_image, as_pixels, read_gray, write_gray
+from .data.mixture import through_jpeg
 from .detection import Finding, detect
 from .layers import JointResiduals
 from .training import evaluate, train
@@ -25,7 +25,6 @@ from .training.evaluation import Evaluation
 PHOTOGRAPHS = Path(__file__).parent / "photographs"
 SEEN, UNSEEN = ("astronaut", "brick", "cell", "coffee", "gravel"), ("camera", "clock_motion")
 ALGORITHM, PAYLOAD, TILE = "lsb-matching", 1.0, 96
-EXAMPLE, EXAMPLE_EMBEDDING = "brick", ("s-uniward", 0.4)
 
 
 def tiles(name: str, side: int = TILE) -> Tensor:
@@ -33,17 +32,36 @@ def tiles(name: str, side: int = TILE) -> Tensor:
     return photograph.unfold(0, side, side).unfold(1, side, side).reshape(-1, 1, side, side)
 
 
-def example() -> tuple[Tensor, Tensor]:
-    """A 256x256 cover that the shipped weights have not seen, and its stego."""
-    cover = resized(read_gray(PHOTOGRAPHS / f"{EXAMPLE}.png"), 256)
-    return cover, embed(cover[None], *EXAMPLE_EMBEDDING, seed=0)[0]
+def _adaptive(cover: Tensor, payload: float) -> Tensor:
+    return embed(cover[None], "s-uniward", payload, seed=0)[0]
 
 
-def findings(folder: Path) -> Iterator[Finding]:
-    """What the shipped weights say of the `example`."""
-    for name, pixels in zip(("cover", "stego"), example(), strict=True):
-        write_gray(pixels, folder / f"{name}.png")
-    return (replace(finding, path=Path(finding.path).name) for finding in detect(folder))
+def _first_rows_replaced(cover: Tensor) -> Tensor:
+    stego, rows = cover.clone(), len(cover) // 5
+    stego[:rows] = embed(cover[None, :rows], "lsb-replacement", 1.0, seed=0)[0]
+    return stego
+
+
+def _once_jpeg(cover: Tensor) -> Tensor:
+    return as_pixels(through_jpeg(as_image(cover), 85))
+
+
+FORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "clean": lambda cover: cover,
+    "clean, once a JPEG": _once_jpeg,
+    "a fifth of the rows replaced": _first_rows_replaced,
+    "S-UNIWARD 0.4": lambda cover: _adaptive(cover, 0.4),
+    "once a JPEG, S-UNIWARD 0.2": lambda cover: _adaptive(_once_jpeg(cover), 0.2),
+}
+
+
+def findings(folder: Path) -> dict[str, list[Finding]]:
+    """What the shipped weights say of each photograph, at its own size, in each of the FORMS."""
+    photographs = sorted(PHOTOGRAPHS.glob("*.png"))
+    for (i, edit), path in product(enumerate(FORMS.values()), photographs):
+        write_gray(edit(read_gray(path)), folder / str(i) / path.name)
+    found = [replace(finding, path=Path(finding.path).stem) for finding in detect(folder)]
+    return {form: found[i * len(photographs) :][: len(photographs)] for i, form in enumerate(FORMS)}
 
 
 def plain_network() -> nn.Module:

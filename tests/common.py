@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+import stegfast
 from stegfast import backends
 from stegfast.data.images import read_gray
+from stegfast.data.mixture import resized
 from stegfast.kernels import cpu
 
 # The one table of tolerances, against float64.
@@ -36,6 +38,12 @@ def photographs(count, height, width):
     photo = read_gray(resources.files("stegfast") / "photographs" / "camera.png").repeat(2, 2)
     crops = [photo[150 + 37 * i % 300 :, 100 + 53 * i % 350 :][:height, :width] for i in range(count)]
     return torch.stack(crops)[:, None]
+
+
+def cover_and_stego():
+    """256x256, of a photograph that the shipped weights have not seen."""
+    cover = resized(read_gray(resources.files("stegfast") / "photographs" / "brick.png"), 256)
+    return cover, stegfast.embed(cover[None], "s-uniward", 0.4, seed=0)[0]
 
 
 def pixels(*shape):

@@ -2,8 +2,9 @@
 
 import json
 
-from stegfast import demo
 from stegfast.data.images import write_gray
+
+from .common import cover_and_stego
 
 
 def test_from_photographs_to_figures(command, covers, tmp_path):
@@ -30,7 +31,7 @@ def test_errors_are_one_line_and_status_2(command, covers):
 
 
 def test_detect_prints_a_line_a_file_and_its_status_tells_what_happened(command, tmp_path):
-    for name, pixels in zip(("cover", "stego"), demo.example(), strict=True):
+    for name, pixels in zip(("cover", "stego"), cover_and_stego(), strict=True):
         write_gray(pixels, tmp_path / f"{name}.png")
     assert command("detect cover.png").startswith("cover ")
     assert command("detect stego.png", 1).startswith("stego ")

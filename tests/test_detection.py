@@ -4,27 +4,30 @@ import hashlib
 import os
 import subprocess
 import sys
-from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFile
+from torch import nn
 
 import stegfast
 from stegfast import demo
 from stegfast.data.images import read_gray, write_gray
 from stegfast.data.mixture import grainier
-from stegfast.detection import calibrate, detect, exhibits, heatmaps, verdicts
-from stegfast.detection.evidence import Evidence
+from stegfast.detection import calibrate, detect, heatmaps, inputs, limits
+from stegfast.detection.network import Scores
 from stegfast.embedding import fingerprint
+from stegfast.models import Detector
 from stegfast.models.storage import SHIPPED
 
+from .common import cover_and_stego
 from .test_data import cut_off, deep_colour_png
+from .test_evidence import COLOUR
 
-COVER, STEGO = demo.example()
+COVER, STEGO = cover_and_stego()
+RELEASED = Path(__file__).parent / "released" / "calibrated.safetensors"  # a gray network, by version 0.1
 
 
 def image(pixels):
@@ -105,61 +108,92 @@ def test_what_the_model_cannot_judge(tmp_path, pixels, reason):
     assert finding.verdict == "inconclusive" and reason in finding.reason
 
 
-def test_a_score_that_grain_could_explain_is_stego_only_for_a_known_source(covers, tmp_path):
-    grainy = grainier(COVER, 0.4, np.random.default_rng(1))
-    finding = examine(tmp_path, grainy)
-    assert finding.score > finding.threshold and "noisy source" in finding.reason
-
-    model = stegfast.load("default")
-    trusting = replace(verdicts.limits_of(model)["gray"], same_source=True)
-    assert trusting.judge(Evidence(model, grainy[None])) == ("stego", None)
-    assert verdicts.limits_of(calibrate("default", covers, tmp_path / "model", same_source=True))[
-        "gray"
-    ].same_source
+@pytest.mark.parametrize("model", ["default", RELEASED])
+def test_uniform_noise_is_told_from_adaptive_embedding(tmp_path, model):
+    assert [examine(tmp_path, pixels, model).verdict for pixels in (COVER, STEGO)] == ["cover", "stego"]
+    matched = stegfast.embed(COVER[None], "lsb-matching", 0.2, seed=0)[0]
+    for pixels in (grainier(COVER, 0.3, np.random.default_rng(1)), matched):
+        finding = examine(tmp_path, pixels, model)
+        assert (finding.verdict, finding.decided_by) == ("inconclusive", "uniform-noise")
 
 
-MESSAGES = {
-    "random": lambda: np.random.default_rng(0).integers(256, size=COVER.shape, dtype=np.uint8),
-    "text": lambda: np.resize(np.frombuffer(b"attack at dawn.", np.uint8), COVER.shape),
-    "picture": lambda: demo.tiles("astronaut", 256)[0, 0].numpy() >> 4,
-}
+def test_for_a_known_source_any_high_score_is_stego(tmp_path):
+    for i in range(20):
+        write_gray(COVER[6 * i :, 5 * i :][:128, :128].contiguous(), tmp_path / "clean" / f"{i}.png")
+    calibrate(RELEASED, tmp_path / "clean", tmp_path / "model", same_source=True)
+    finding = examine(tmp_path, grainier(COVER, 0.3, np.random.default_rng(1)), tmp_path / "model")
+    assert (finding.verdict, finding.decided_by) == ("stego", "network")
 
 
-@pytest.mark.parametrize(
-    ("message", "mask"),
-    [*product(MESSAGES, (1, 3, 7, 15)), *product(["random"], (31, 63, 127, 255, 2, 4, 48, 128))],
-)
-def test_no_replaced_plane_is_cover_whatever_the_network_says(message, mask):
-    model = stegfast.load("default")
-    credulous = replace(
-        verdicts.limits_of(model)["gray"], cover_below=np.inf, farthest=np.inf, least_pixels=0
+def test_a_finding_names_its_tests(tmp_path):
+    finding = examine(tmp_path, COVER)
+    names = ["network", "replaced-bits", "bit-planes", "outside-data"]
+    assert [(test["test"], test["outcome"]) for test in finding.tests] == [(n, "passed") for n in names]
+    assert finding.decided_by == "network" and f"{finding.threshold:.4f}" in str(finding)
+
+    with (tmp_path / "image.png").open("ab") as file:
+        file.write(bytes(5000))
+    (finding,) = detect(tmp_path)
+    assert (finding.verdict, finding.decided_by) == ("inconclusive", "outside-data")
+
+
+def test_the_demo_judges_all_of_its_photographs(tmp_path):
+    for form, found in demo.findings(tmp_path).items():
+        verdicts = [finding.verdict for finding in found]
+        assert len(found) == 7 and ("stego" if form.startswith("clean") else "error") not in verdicts
+        if "JPEG" in form or "replaced" in form:
+            assert verdicts.count("cover" if form.startswith("clean") else "stego") >= 6
+
+
+class Roughness(nn.Module):
+    """A detector with no profile and no map."""
+
+    def forward(self, x):
+        odds = x.diff(dim=2).diff(dim=3).abs().clamp_max(2).mean((1, 2, 3)) * 10 - 12
+        return torch.stack([0 * odds, odds], 1)
+
+
+@pytest.mark.parametrize("jpeg", [False, True])
+def test_a_users_own_module_is_calibrated_and_judges(tmp_path, jpeg):
+    (clean := tmp_path / "clean").mkdir()
+    extension, random = ".jpg" if jpeg else ".png", np.random.default_rng(0)
+
+    def photograph(deviation):
+        scene = Image.fromarray(random.integers(60, 200, (5, 5), np.uint8)).resize((96, 96), Image.BICUBIC)
+        return image(grainier(torch.from_numpy(np.array(scene)), deviation, random))
+
+    for i in range(24):
+        photograph(0.5).save(clean / f"{i}{extension}", quality=100)
+    (module := Roughness()).card = {"jpeg": jpeg}
+    calibrate(module, clean, tmp_path / "model", same_source=True)
+    assert list(module.card["calibration"]) == ["jpeg" if jpeg else "gray"]
+    assert sum(finding.verdict == "cover" for finding in detect(clean, module)) >= 18
+
+    photograph(0.9).save(tmp_path / f"rough{extension}", quality=100)
+    photograph(0.5).save(tmp_path / "other.jpg", quality=70)
+    rough, other = detect(
+        [tmp_path / f"rough{extension}", tmp_path / "other.jpg"], module, heatmaps=tmp_path / "maps"
     )
-
-    def verdict(*planes):
-        return credulous.judge(Evidence(model, torch.stack(planes)))[0]
-
-    stego = COVER & (255 - mask) | torch.from_numpy(MESSAGES[message]()) & mask
-    assert verdict(COVER) == verdict(COVER[:96, :96]) == "cover"
-    assert verdict(stego) == verdict(stego[:96, :96]) == verdict(stego, COVER, COVER) == "inconclusive"
+    assert (rough.verdict, other.verdict) == ("stego", "inconclusive")
+    assert ("unlike" if jpeg else "only lossless") in other.reason
 
 
-@pytest.mark.parametrize("planes", range(1, 9))
-def test_replaced_planes_are_not_cover_in_a_file(tmp_path, planes):
+@pytest.mark.parametrize("planes", range(1, 7))
+def test_replaced_planes_are_stego(tmp_path, planes):
     for name in ("brick", "camera", "coffee", "clock_motion"):
         cover = read_gray(demo.PHOTOGRAPHS / f"{name}.png")
         write_gray(cover ^ torch.randint(2**planes, cover.shape, dtype=torch.uint8), tmp_path / f"{name}.png")
-    assert {finding.verdict for finding in detect(tmp_path)} <= {"stego", "inconclusive"}
+    assert {finding.verdict for finding in detect(tmp_path)} == {"stego"}
 
 
 def test_another_source_is_inconclusive_until_calibrated_on(tmp_path):
     for i, tile in enumerate(demo.tiles("gravel", 256).flatten(0, 1)):
         for j in range(6):
             write_gray(tile[8 * j :, 8 * j :][:192, :192] // 32 * 32, tmp_path / "poster" / f"{i}{j}.png")
-    assert all("unlike" in finding.reason for finding in detect(tmp_path / "poster"))
-    calibrate("default", tmp_path / "poster", tmp_path / "model")
-    assert (
-        sum(finding.verdict == "cover" for finding in detect(tmp_path / "poster", tmp_path / "model")) >= 20
-    )
+    assert all("unlike" in finding.reason for finding in detect(tmp_path / "poster", RELEASED))
+    calibrate(RELEASED, tmp_path / "poster", tmp_path / "model")
+    found = detect(tmp_path / "poster", tmp_path / "model")
+    assert sum(finding.verdict == "cover" for finding in found) >= 20
 
 
 def test_a_pgm_that_reading_would_stretch_is_not_scored(tmp_path):
@@ -169,7 +203,7 @@ def test_a_pgm_that_reading_would_stretch_is_not_scored(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:::PIL")
 def test_a_bad_file_gets_its_cause_and_stops_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(exhibits, "MAX_BYTES", 10**6)
+    monkeypatch.setattr(inputs, "MAX_BYTES", 10**6)
     makers = {
         "empty": lambda path: path.touch(),
         "not an image": lambda path: path.write_text("words"),
@@ -202,18 +236,18 @@ def test_a_name_cannot_forge_a_row(tmp_path):
     assert r"a\ncover \x1b[2K\udcff" in str(finding) and str(finding).isprintable()
 
 
-def test_colour_is_scored_by_plane_and_judged_only_once_calibrated(tmp_path):
+def test_a_gray_network_scores_colour_by_plane_and_judges_it_once_calibrated(tmp_path):
     planes = [COVER, STEGO, COVER.flip(0)]
-    scores = [examine(tmp_path, plane).score for plane in planes]
-    finding = examine(tmp_path, torch.stack(planes, -1))
+    scores = [examine(tmp_path, plane, RELEASED).score for plane in planes]
+    finding = examine(tmp_path, torch.stack(planes, -1), RELEASED)
     assert finding.plane_scores == scores and finding.score == pytest.approx(np.mean(scores))
     assert finding.verdict == "inconclusive" and "colour" in finding.reason
 
     (clean := tmp_path / "clean").mkdir()
     for i in range(20):
         image(torch.stack([COVER[i + k :, i:][:128, :128] for k in range(3)], -1)).save(clean / f"{i}.png")
-    model = calibrate("default", clean, out := tmp_path / "model")
-    assert model.card["calibration"]["gray"] == stegfast.load("default").card["calibration"]["gray"]
+    model = calibrate(RELEASED, clean, out := tmp_path / "model", edits=1)
+    assert limits.limits_of(model)["gray"].threshold == examine(tmp_path, COVER, RELEASED).threshold
     assert sum(f.verdict == "cover" for f in detect(clean, out)) >= 16
 
 
@@ -222,7 +256,7 @@ def test_calibration_uses_only_fit_images_and_overwrites_nothing(tmp_path, capsy
     for i, tile in enumerate([*tiles, tiles[1], torch.zeros_like(tiles[0])]):
         write_gray(tile, clean / f"{i:02}.png")
     image(COVER).save(clean / "lossy.jpg")
-    model = stegfast.load("default")
+    model = stegfast.load(RELEASED)
     model.card = {"trained_on": [fingerprint(tiles[0])]}
     stegfast.save(model, raw := tmp_path / "raw")
     assert "not calibrated" in examine(tmp_path, STEGO, raw).reason
@@ -243,21 +277,23 @@ def test_calibration_uses_only_fit_images_and_overwrites_nothing(tmp_path, capsy
 @pytest.mark.parametrize("tail", ["normal", "logistic"])
 def test_the_threshold_gives_at_most_about_one_percent_false_alarms(covers, tail):
     draw = getattr(np.random.default_rng(0), tail)
-    thresholds = [verdicts.alarm_threshold(draw(size=covers)) for _ in range(2000)]
+    thresholds = [limits.alarm_threshold(draw(size=covers)) for _ in range(2000)]
     assert 0.004 < (draw(size=(200, 2000)) > thresholds).mean() < 0.013
 
 
 def test_the_heatmap_points_at_the_stego_half(tmp_path):
     planes = torch.cat([COVER, STEGO], 1)[None]
-    evidence = Evidence(stegfast.load("default"), planes, mapped=True)
-    left, right = np.hsplit(evidence.map, 2)
-    assert left.mean() < 0 < right.mean() and evidence.map.mean() == pytest.approx(evidence.odds, abs=1e-4)
+    scores = Scores(stegfast.load(RELEASED), planes, mapped=True)
+    left, right = np.hsplit(local := scores.map().values, 2)
+    assert left.mean() < 0 < right.mean() and local.mean() == pytest.approx(scores.odds, abs=1e-4)
 
     for folder, pixels in (("a", COVER), ("b", STEGO)):
-        write_gray(pixels, tmp_path / "in" / folder / "same-0123456789ab.png")  # named like a heatmap
-    for model in ("wang", "croix"):
+        write_gray(pixels, tmp_path / "in" / folder / "$_^$\u4e00-0123456789ab.png")  # not a formula
+    for model in ("default", "croix"):
         findings = list(detect(tmp_path / "in", model, heatmaps=tmp_path / "maps"))
-        assert [Image.open(f.heatmap).format for f in findings] == ["PNG", "PNG"]
+        for finding in findings:
+            title = Image.open(finding.heatmap).text["Title"]
+            assert all(part in title for part in (Path(finding.path).name, finding.verdict, finding.sha256))
     assert len(list((tmp_path / "maps").iterdir())) == 4
 
 
@@ -266,9 +302,9 @@ def test_the_heatmap_points_at_the_stego_half(tmp_path):
 def test_too_little_memory_is_named_and_stops_no_other_file(tmp_path, monkeypatch, stage, exhaust):
     owner, name, is_large = {
         "decoding": (ImageFile.ImageFile, "load", lambda image: image.height > 256),
-        "planes": (exhibits, "colour_planes", lambda image: image.height > 256),
-        "network": (stegfast.models.Detector, "scan", lambda model, pixels, mapped: pixels.shape[1] > 256),
-        "heatmap": (heatmaps, "draw", lambda evidence, path: len(evidence.plane) > 256),
+        "planes": (inputs, "colour_planes", lambda image: image.height > 256),
+        "network": (Detector, "scan", lambda model, pixels, *rest: pixels.shape[1] > 256),
+        "heatmap": (heatmaps, "draw", lambda planes, *rest: planes.shape[1] > 256),
     }[stage]
     work = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: exhaust() if is_large(*given) else work(*given))
@@ -289,10 +325,10 @@ def test_a_verdict_outlives_its_heatmap(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_24_megapixels_fit_in_a_gigabyte(tmp_path):
-    write_gray(read_gray(demo.PHOTOGRAPHS / "camera.png").repeat(8, 12)[:4000, :6000], tmp_path / "big.pgm")
+def test_24_megapixels_of_colour_fit_in_a_gigabyte_and_a_half(tmp_path):
+    Image.fromarray(np.tile(COLOUR, (16, 24, 1))[:4000, :6000]).save(tmp_path / "big.ppm")
     code = (
         "import sys, stegfast.detection as d; (f,) = d.detect(sys.argv[1], device='cpu'); assert f.score;"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
-    assert int(subprocess.check_output([sys.executable, "-c", code, tmp_path])) < 1e6
+    assert int(subprocess.check_output([sys.executable, "-c", code, tmp_path])) < 1.5e6

@@ -31,24 +31,14 @@ def info() -> None:
 
 def demo(minutes: Annotated[float, Option(help="Training time for each network.")] = 1.0) -> None:
     """Run the shipped detector, time the kernels, then train and test both networks."""
-    from ..demo import (
-        ALGORITHM,
-        EXAMPLE,
-        EXAMPLE_EMBEDDING,
-        PAYLOAD,
-        SEEN,
-        TILE,
-        UNSEEN,
-        accuracies,
-        findings,
-        speeds,
-    )
-    from ..detection import Finding
+    from ..demo import ALGORITHM, PAYLOAD, SEEN, TILE, UNSEEN, accuracies, findings, speeds
 
     info()
-    print("\nThe shipped detector on {} and its stego, {} at {} bpp:".format(EXAMPLE, *EXAMPLE_EMBEDDING))
     with tempfile.TemporaryDirectory() as folder:
-        print(Finding.HEADING, *findings(Path(folder)), sep="\n")
+        forms = findings(Path(folder))
+    print(f"\n{'The shipped detector':30}", *(f"{finding.path:12}" for finding in forms["clean"]))
+    for form, found in forms.items():
+        print(f"{form:30}", *(f"{finding.verdict:12}" for finding in found))
     print(f"\n{'Four 256x256 images':24}{'stegfast':>11}{'plain torch':>14}")
     for title, ours, plain in speeds():
         print(f"{title:24}{ours:8.1f} ms{plain:11.1f} ms{plain / ours:7.1f}x", flush=True)

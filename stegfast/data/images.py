@@ -6,21 +6,36 @@ import os
 import re
 import stat
 import struct
+import zlib
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
 from .. import failures, files
 
 MAX_PIXELS = 64_000_000
 _NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow knows them, but has no decoder
-_JPEG = ("JPEG", "MPO")  # MPO: a JPEG with previews
-_LOSSY = dict.fromkeys(_JPEG, "JPEG") | {"AVIF": "AVIF", "DDS": "DDS", "JPEG2000": "JPEG 2000"}
+JPEG = ("JPEG", "MPO")  # MPO: a JPEG with previews
+_LOSSY = dict.fromkeys(JPEG, "JPEG") | {"AVIF": "AVIF", "DDS": "DDS", "JPEG2000": "JPEG 2000"}
+_UNREAD = {  # by their first bytes
+    "a HEIC": rb"....ftyp(hei|hev|mif1|msf1)",
+    "an AVIF": rb"....ftypavi",
+    "a Canon raw": rb"....ftypcrx",
+    "a JPEG XL": rb"\xff\x0a|....JXL ",
+    "a JPEG XR": rb"II\xbc",
+    "an OpenEXR": rb"v/1\x01",
+    "a Radiance": rb"#\?(RADIANCE|RGBE)",
+    "a PAM": rb"P7\n",
+    "a GIMP": rb"gimp xcf",
+}
+
+Loader = Callable[[Image.Image], object]
 
 
 class UnreadableImage(ValueError):
@@ -113,69 +128,135 @@ def _is_deep(image: Image.Image) -> bool:
     return False
 
 
+def _fault(error: Exception, kind: str = "") -> str:
+    """Pillow's decoders raise nearly anything, both for damage and for variants that they lack."""
+    if failures.out_of_memory(error) or getattr(error, "strerror", None):
+        return failures.cause(error)
+    if re.search(
+        "unsupported|not supported|unknown .*(mode|compression)|cannot handle|not available", str(error), re.I
+    ):
+        return f"it is a variant of {kind or 'its format'} that cannot be read ({error})"
+    return f"it is {kind and f'a {kind} file that is '}damaged or cut off ({error})"
+
+
 def _unidentified(path: files.StrPath) -> UnreadableImage:
+    """`Image.open` keeps the cause to itself, so the format's own reader is asked again."""
     with Path(path).open("rb") as file:
         start = file.read(16)
-    for kind in ("PNG", "TIFF", "JPEG", "WEBP", "GIF"):
-        if (accepts := Image.OPEN[kind][1]) and accepts(start):
-            return UnreadableImage(path, f"it is a {kind} file that is damaged, cut off, or not 8-bit")
+        for name, signature in _UNREAD.items():
+            if re.match(signature, start, re.DOTALL):
+                return UnreadableImage(path, f"it is {name} file, a format that cannot be read")
+        for kind in ("PNG", "TIFF", "JPEG", "WEBP", "GIF"):
+            reader, accepts = Image.OPEN[kind]
+            if accepts and accepts(start):
+                try:
+                    file.seek(0)
+                    reader(file, "")
+                except Exception as error:
+                    return UnreadableImage(path, _fault(error, kind))
     return NotAnImage(path, "it is not an image" if start else "the file is empty")
 
 
-def open_image(path: files.StrPath, colour_jpeg: bool = False) -> Image.Image:
-    """A decoded 8-bit image, or an `UnreadableImage` error that names the file and the cause."""
+def _bare_png(path: files.StrPath) -> io.BytesIO | None:
+    """A PNG with the chunks that its pixels do not need renamed, so that Pillow passes over them."""
+    with Path(path).open("rb") as file:
+        if file.read(4) != b"\x89PNG":
+            return None
+    content, at = bytearray(Path(path).read_bytes()), 8
+    while at + 12 <= len(content):
+        size, kind = struct.unpack_from(">I4s", content, at)
+        if (end := at + 8 + size) + 4 > len(content) or kind == b"IEND":
+            break
+        if kind[:1].islower() and kind not in (b"tRNS", b"acTL", b"fcTL", b"fdAT"):
+            content[at + 4 : at + 8] = b"sKIP"
+            struct.pack_into(">I", content, end, zlib.crc32(content[at + 4 : end]))
+        at = end + 4
+    return io.BytesIO(content)
+
+
+def _turn_to_only_page(image: Image.Image, path: files.StrPath) -> None:
+    """A TIFF's thumbnails are not pages."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return
+    areas = []
+    if image.format == "TIFF":
+        for page in ImageSequence.Iterator(image):
+            reduced = page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
+            areas.append(0 if reduced else page.width * page.height)
+    if not areas or 4 * sorted(areas)[-2] > max(areas):
+        raise UnreadableImage(path, "it has several pages or frames")
+    image.seek(areas.index(max(areas)))
+
+
+def _decoded(source: files.StrPath | io.BytesIO, path: files.StrPath, load: Loader) -> Image.Image:
+    with Image.open(source, formats=_formats()) as image:
+        _turn_to_only_page(image, path)
+        if image.width * image.height > MAX_PIXELS:
+            raise UnreadableImage(
+                path, f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels"
+            )
+        if _is_deep(image):
+            raise UnreadableImage(
+                path, "it has 16-bit or floating-point samples, and only 8-bit images are supported"
+            )
+        load(image)
+        return image
+
+
+def open_image(path: files.StrPath, colour_jpeg: bool = False, load: Loader | None = None) -> Image.Image:
+    """A decoded 8-bit image, or an `UnreadableImage` error that names the file and the cause.
+
+    `load` is called in place of the image's own.
+    """
+
+    def decode(image: Image.Image) -> None:
+        if image.format in JPEG and not colour_jpeg:
+            image.draft("L", image.size)  # the stored luminance, not a conversion back from RGB
+        (load or type(image).load)(image)
+
     try:
         check_file(Path(path))
-        with Image.open(path, formats=_formats()) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UnreadableImage(
-                    path, f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels"
-                )
-            if _is_deep(image):
-                raise UnreadableImage(
-                    path, "it has 16-bit or floating-point samples, and only 8-bit images are supported"
-                )
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                raise UnreadableImage(path, "it has several pages or frames")
-            if image.format in _JPEG and not colour_jpeg:
-                image.draft("L", image.size)  # the stored luminance, not a conversion back from RGB
-            image.load()
-            return image
+        try:
+            return _decoded(path, path, decode)
+        except (OSError, ValueError, SyntaxError) as error:  # Pillow refuses a PNG for its text or profile
+            if isinstance(error, UnreadableImage) or (bare := _bare_png(path)) is None:
+                raise
+            return _decoded(bare, path, decode)
     except UnidentifiedImageError as error:
         raise _unidentified(path) from error
     except Image.DecompressionBombError as error:
         raise UnreadableImage(path, f"it is over the limit of {MAX_PIXELS:,} pixels") from error
     except UnreadableImage:
         raise
-    except Exception as error:  # damage makes Pillow's decoders raise nearly anything
-        intact = failures.out_of_memory(error) or getattr(error, "strerror", None)
-        cause = failures.cause(error) if intact else f"it is damaged or cut off ({error})"
-        raise UnreadableImage(path, cause) from error
+    except Exception as error:
+        raise UnreadableImage(path, _fault(error)) from error
 
 
 def lossy_format(image: Image.Image, path: files.StrPath) -> str | None:
     """The name of the file's format, if that may have changed the pixels."""
     if image.format == "WEBP":
-        return "lossy WebP" if _webp_is_lossy(path) else None
+        return None if b"VP8L" in webp_chunks(path) else "lossy WebP"
     if image.format == "TIFF" and re.search("jpeg|webp", str(image.info.get("compression"))):
         return "TIFF with lossy compression"
     if image.format == "PPM":
         with Image.open(path) as header:
             if (most := _largest_sample(header)) != 255:
                 return f"a PGM or PPM whose levels end at {most} and are stretched on reading"
+    if image.mode in ("CMYK", "LAB", "YCbCr") and image.format not in _LOSSY:
+        return f"{image.format} in {image.mode}, whose conversion to RGB changes the samples"
     return _LOSSY.get(image.format or "")
 
 
-def _webp_is_lossy(path: files.StrPath) -> bool:
-    """Walks the RIFF chunks to the one that holds the pixels: VP8L is lossless, and VP8 is not."""
+def webp_chunks(path: files.StrPath) -> dict[bytes, int]:
+    """The sizes of the RIFF chunks up to the one that holds the pixels: VP8L is lossless, and VP8 is not."""
+    sizes: dict[bytes, int] = {}
     with Path(path).open("rb") as file:
         file.seek(12)
-        while len(header := file.read(8)) == 8:
+        while not sizes.keys() & {b"VP8 ", b"VP8L"} and len(header := file.read(8)) == 8:
             kind, size = struct.unpack("<4sI", header)
-            if kind in (b"VP8 ", b"VP8L"):
-                return kind == b"VP8 "
+            sizes[kind] = size
             file.seek(16 if kind == b"ANMF" else size + size % 2, 1)  # a frame's chunks lie within it
-    return True
+    return sizes
 
 
 def colour_planes(image: Image.Image) -> Tensor:
@@ -189,6 +270,14 @@ def colour_planes(image: Image.Image) -> Tensor:
         plane[:] = np.asarray(image.getchannel(band))
     gray = all(np.array_equal(planes[0], other) for other in planes[1:])
     return torch.from_numpy(planes[:1].copy() if gray else planes)
+
+
+def alpha_plane(image: Image.Image) -> np.ndarray | None:
+    """uint8 (H, W), unless it is the same everywhere."""
+    if not image.has_transparency_data:
+        return None
+    alpha = np.array((image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A"))
+    return alpha if alpha.min() < alpha.max() else None
 
 
 class Picture(NamedTuple):
@@ -214,7 +303,7 @@ def as_pixels(image: Image.Image) -> Tensor:
 
 def read_picture(path: files.StrPath) -> Picture:
     """Equal colour planes count as gray, and a JPEG gives its luminance."""
-    picture = Picture(colour_planes(image := open_image(path)).squeeze(0), image.format in _JPEG)
+    picture = Picture(colour_planes(image := open_image(path)).squeeze(0), image.format in JPEG)
     with contextlib.suppress(Exception):  # the pixels are good, whatever state the tags are in
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             return picture._replace(others=(as_pixels(upright(image)),))
@@ -223,7 +312,7 @@ def read_picture(path: files.StrPath) -> Picture:
 
 def is_jpeg(path: files.StrPath) -> bool:
     with Image.open(path, formats=_formats()) as image:
-        return image.format in _JPEG
+        return image.format in JPEG
 
 
 def read_gray(path: files.StrPath) -> Tensor:

@@ -1,27 +1,36 @@
 """Whether an image's bit planes belong to it. This needs no network, and no calibration.
 
-A network that was trained on ±1 changes may score far heavier ones as it does a cover. So `cover` also
-needs this evidence. In a photograph, a bit is more often 1 where the neighbours' higher bits say
-"brighter". A message cannot agree with those bits but by chance, whatever it holds.
+A second picture in the low bits, or a message in a high one, can escape both the network and the test for
+replaced bits. So `cover` also needs this evidence. In a photograph, a bit is more often 1 where the
+neighbours' higher bits say "brighter". A message cannot agree with those bits but by chance.
 """
 
 from functools import cache
 
 import numpy as np
-from torch import Tensor
 
-from .evidence import mosaic
+from .results import BIT_PLANES, Result
+from .samples import mosaic
 
 LOOKS = 64, 128, 512  # sides of the samples: the small ones settle most planes at little cost
 SIGMAS = 4.3  # a replaced plane gets this far once in 100,000 looks
 LEAST_SIGMAS = 20  # an upper plane is tested only if the higher bits change often enough to allow this many
 
 
-def are_natural(plane: Tensor) -> bool:
-    """For a uint8 (H, W) plane. Bits that never change hold nothing, and are left out."""
-    changing = np.bitwise_or.reduce(plane.numpy(), None) ^ np.bitwise_and.reduce(plane.numpy(), None)
+def examine(planes: np.ndarray) -> Result | None:
+    """For uint8 (P, H, W) planes."""
+    if min(planes.shape[1:]) < 3:
+        return None
+    if all(map(_are_natural, planes)):
+        return Result(BIT_PLANES, "passed")
+    return Result(BIT_PLANES, "unsure", "one of its bit planes does not follow the picture")
+
+
+def _are_natural(plane: np.ndarray) -> bool:
+    """Bits that never change hold nothing, and are left out."""
+    changing = np.bitwise_or.reduce(plane, None) ^ np.bitwise_and.reduce(plane, None)
     bits = [bit for bit in range(8) if changing >> bit & 1]
-    sample = cache(lambda side: mosaic(plane, side).numpy())
+    sample = cache(lambda side: mosaic(plane, side))
 
     def belongs(bit: int) -> bool:
         for side in LOOKS:

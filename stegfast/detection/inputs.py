@@ -5,27 +5,41 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from .. import failures, files
-from ..data.images import NotAnImage, UnreadableImage, check_file, colour_planes, lossy_format, open_image
+from ..data.images import (
+    NotAnImage,
+    UnreadableImage,
+    alpha_plane,
+    check_file,
+    colour_planes,
+    lossy_format,
+    open_image,
+)
 from ..files import StrPath
 from ..progress import in_threads
+from . import container
 
 MAX_BYTES = 2**30  # more than any image within the pixel limit takes
 READ_AHEAD = 4  # decoded images in memory, at most
 
 
 @dataclass
-class Exhibit:
-    """One file, with exactly one of `planes`, `lossy` and `error`."""
+class InputFile:
+    """One file: its pixels, or its `error`."""
 
     path: Path
     sha256: str | None = None
-    planes: Tensor | None = None  # uint8 (1 or 3, H, W)
-    lossy: str | None = None  # the format's name
     error: str | None = None
+    planes: Tensor | None = None  # uint8 (1 or 3, H, W); of a lossy file, only a JPEG's luminance
+    alpha: np.ndarray | None = None  # uint8 (H, W), if it varies
+    lossy: str | None = None  # the format's name
+    jpeg_steps: list[int] | None = None  # a JPEG's first quantisation table
+    outside: container.Outside | None = None
 
 
 def find(paths: StrPath | Iterable[StrPath], out: StrPath | None) -> list[tuple[Path, bool]]:
@@ -37,27 +51,33 @@ def find(paths: StrPath | Iterable[StrPath], out: StrPath | None) -> list[tuple[
     return found
 
 
-def read_all(found: Sequence[tuple[Path, bool]], title: str, progress: bool) -> Iterator[Exhibit]:
+def read_all(found: Sequence[tuple[Path, bool]], title: str, progress: bool) -> Iterator[InputFile]:
     """What `find` gave, in order."""
     ahead = min(READ_AHEAD, torch.get_num_threads())
     return filter(None, in_threads(lambda entry: _read(*entry), found, title, progress, ahead))
 
 
-def _read(path: Path, hidden: bool) -> Exhibit | None:
+def _read(path: Path, hidden: bool) -> InputFile | None:
     """None for the hidden files that systems leave in folders, unless they are images."""
-    exhibit = Exhibit(path)
+    file = InputFile(path)
     try:
         check_file(path)
         if path.stat().st_size > MAX_BYTES:
             raise UnreadableImage(path, f"it is over the limit of {MAX_BYTES:,} bytes")
-        exhibit.sha256 = files.sha256(path)
-        image = open_image(path)
-        exhibit.lossy = lossy_format(image, path)
-        exhibit.planes = None if exhibit.lossy else colour_planes(image)
+        file.sha256 = files.sha256(path)
+        image = open_image(path, load=lambda image: setattr(file, "outside", container.load(image, path)))
+        file.lossy = lossy_format(image, path)
+        if isinstance(image, JpegImageFile):
+            file.planes, file.jpeg_steps = (
+                colour_planes(image),
+                list(image.quantization[min(image.quantization)]),
+            )
+        elif not file.lossy:
+            file.planes, file.alpha = colour_planes(image), alpha_plane(image)
     except UnreadableImage as error:
         if hidden and isinstance(error, NotAnImage):
             return None
-        exhibit.error = error.cause
+        file.error = error.cause
     except Exception as error:
-        exhibit.error = failures.cause(error)
-    return exhibit
+        file.error = failures.cause(error)
+    return file

@@ -1,0 +1,102 @@
+"""The two tests that look for an innocent cause of a high score: uniform noise, and unused levels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+
+from ..data.mixture import grainier
+from .network import Scores
+from .results import UNIFORM_NOISE, UNUSED_LEVELS, Result
+from .samples import mosaic, roughness
+
+PATCH, MOST_PATCHES = 16, 4096
+FAINT = 0.3  # a deviation that moves a tenth of the pixels, as LSB matching at 0.2 bpp does
+MISTAKES = 0.02  # the share of noisy covers that may be taken for adaptive stegos
+LEAST_TRIALS = 15  # of each kind, to fit a rule
+
+
+class Probe(NamedTuple):
+    """Adaptive embedding spares an image's flattest places. Noise and LSB matching do not."""
+
+    odds: tuple[float, float, float]  # of the image; of its smoothest quarter; and of that with noise added
+    spared: bool | None  # whether its flat places are untouched, if it has any that show it
+
+
+def probe(scores: Scores) -> Probe:
+    pixels = scores.pixels.numpy()
+    side = min(PATCH, *pixels.shape[1:])
+    windows = sliding_window_view(pixels, (side, side), (1, 2))[:, ::side, ::side].transpose(1, 2, 0, 3, 4)
+    places = np.arange(count := windows.shape[0] * windows.shape[1])[:: 1 + count // MOST_PATCHES]
+    patches = windows[np.divmod(places, windows.shape[1])]  # (N, planes, side, side)
+    rough, clipped = roughness(patches).mean((1, 2, 3)), (patches + np.uint8(1) < 2).mean((1, 2, 3))
+    spared = True if (rough == 0).sum() >= 8 else False if (clipped > 0.8).sum() >= 32 else None
+
+    telling = (rough > 0.05) & (clipped < 0.1)
+    smoothest = np.argsort(np.where(telling, rough, np.inf), kind="stable")[: max(1, telling.sum() // 4)]
+    smooth = _joined(patches[smoothest], scores)
+    noisy = grainier(smooth, FAINT, np.random.default_rng(0))
+    return Probe((scores.reading.odds, scores.model.scan(smooth).odds, scores.model.scan(noisy).odds), spared)
+
+
+def _joined(patches: np.ndarray, scores: Scores) -> Tensor:
+    """A square of them; or the image's own shape, if the model takes no such square."""
+    count, planes, side, _ = patches.shape
+    height = width = side * min(16, max(2, int(np.sqrt(count))))
+    try:
+        scores.model.check_size(height, width)
+    except ValueError:
+        height, width = scores.pixels.shape[1:]
+    rows, columns = -(-height // side), -(-width // side)
+    picked = patches[np.arange(rows * columns) * count // (rows * columns)]
+    joined = picked.reshape(rows, columns, planes, side, side).transpose(2, 0, 3, 1, 4)
+    return torch.from_numpy(joined.reshape(planes, rows * side, -1)[:, :height, :width].copy())
+
+
+class NoiseRule(NamedTuple):
+    """Where no flat place tells, adaptive embedding gives log-odds whose weighted sum is over `least`.
+
+    By default, added noise must raise those of the smooth places by 1.
+    """
+
+    weights: Sequence[float] = (0.0, -1.0, 1.0)
+    least: float = 1.0
+
+    @classmethod
+    def fit(cls, trials: Sequence[tuple[Probe, Probe]], usual: float) -> Self:
+        """Fisher's discriminant between embedded and noisy covers whose scores are over the `usual`."""
+        a, b = (
+            np.array([t[i].odds for t in trials if t[i].spared is None and t[i].odds[0] > usual])
+            for i in (0, 1)
+        )
+        if min(len(a), len(b)) < LEAST_TRIALS:
+            return cls()
+        weights = np.linalg.solve(np.cov(a.T) + np.cov(b.T) + 1e-6 * np.eye(3), a.mean(0) - b.mean(0))
+        mistaken = min(0.5, MISTAKES * len(trials) / len(b))
+        return cls(weights.tolist(), float(np.quantile(b @ weights, 1 - mistaken)))
+
+    def examine(self, found: Probe) -> Result:
+        shortfall = float(self.least - np.dot(self.weights, found.odds))
+        figures = (shortfall, 0.0) if found.spared is None else (None, None)
+        if shortfall <= 0 if found.spared is None else found.spared:
+            return Result(UNIFORM_NOISE, "passed", None, *figures)
+        reason = "its score is high, but that may be faint uniform noise, which looks like LSB matching"
+        return Result(UNIFORM_NOISE, "unsure", reason, *figures)
+
+
+def examine_levels(planes: np.ndarray) -> Result:
+    """Embedding would fill the gaps that a stretch, a poster or a palette leaves in a histogram."""
+
+    def has_gaps(plane: np.ndarray) -> bool:
+        counts = np.trim_zeros(np.bincount(plane.ravel()))
+        fewer, more = np.sort([counts[1:], counts[:-1]], 0)
+        drops = fewer[(more > 100) & (fewer < more / 3)]  # from a common level to a rare one beside it
+        return len(drops) >= 2 and (drops == 0).mean() > 2 / 3
+
+    if not all(map(has_gaps, mosaic(planes, 1024))):
+        return Result(UNUSED_LEVELS, "passed")
+    reason = "its score is high, but it has unused levels, which embedding would have filled"
+    return Result(UNUSED_LEVELS, "unsure", reason)

@@ -1,0 +1,153 @@
+"""What clean images look like to a detector, and the network's test against that."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..models import Detector
+from .excuses import NoiseRule, Probe
+from .network import Scores
+from .results import NETWORK, Outcome, Result
+
+FALSE_ALARMS = 0.009  # of a budget of 1%: the tests that need no calibration have the rest
+# The shares of clean images that fall beyond each of the other limits.
+DOUBTFUL, UNFAMILIAR, EDITED_ALARMS = 0.1, 0.02, 0.02
+FOLDS, RIDGE = 5, 0.01
+_RETIRED = "grain_below", "least_response"  # in the cards of earlier versions
+
+
+class Sample(NamedTuple):
+    """What calibration keeps of a clean image."""
+
+    odds: float
+    pixels: int
+    excused: bool  # other tests would keep a high score from being called stego
+    probe: Probe | None  # only if the score may count
+
+
+@dataclass
+class Study:
+    """Of one cover, in all of its sizes."""
+
+    plain: list[Sample] = field(default_factory=list)
+    edited: list[Sample] = field(default_factory=list)
+    trials: list[tuple[Probe, Probe]] = field(default_factory=list)  # its probes, embedded in and noisy
+    profiles: list[np.ndarray] = field(default_factory=list)  # of all: none of this makes it another source
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For images of one kind. Scores are in log-odds."""
+
+    covers: int
+    same_source: bool  # then a score over the threshold has no innocent explanation
+    least_pixels: int
+    cover_below: float
+    stego_above: float
+    farthest: float  # from the centre of the profiles, once whitened
+    centre: list[float]
+    whitening: list[list[float]]
+    noise: Sequence[Any] = ()  # the fields of a NoiseRule
+
+    @classmethod
+    def fit(cls, covers: Sequence[Study], same_source: bool = False) -> Self:
+        plain, edited = (
+            list(chain(*parts)) for parts in zip(*((c.plain, c.edited) for c in covers), strict=True)
+        )
+        usual = max(0.0, float(np.quantile([sample.odds for sample in plain], 1 - DOUBTFUL)))
+        rule = NoiseRule.fit([trial for cover in covers for trial in cover.trials], usual)
+
+        def counted(sample: Sample) -> float:
+            """A score that would be excused is no false alarm."""
+            noisy = sample.probe is not None and rule.examine(sample.probe).outcome == "unsure"
+            return min(sample.odds, usual) if (sample.excused or noisy) and not same_source else sample.odds
+
+        threshold = alarm_threshold([max(map(counted, cover.plain)) for cover in covers])
+        if edited:
+            threshold = max(threshold, float(np.quantile(list(map(counted, edited)), 1 - EDITED_ALARMS)))
+        profiles = [np.array(cover.profiles, float) for cover in covers]
+        centre, whitening = _fit_profiles(profiles)
+        return cls(
+            covers=len(covers),
+            same_source=same_source,
+            least_pixels=min(*(sample.pixels for sample in plain), 256 * 256)
+            // 2,  # fewer: too noisy a score
+            cover_below=min(threshold, usual),
+            stego_above=threshold,
+            farthest=float(np.quantile(_held_out_distances(profiles), 1 - UNFAMILIAR)),
+            centre=centre.tolist(),
+            whitening=whitening.tolist(),
+            noise=list(rule),
+        )
+
+    @property
+    def threshold(self) -> float:
+        """`stego_above` as a score."""
+        return (1 + math.tanh(self.stego_above / 2)) / 2
+
+    def examine(self, scores: Scores) -> Result:
+        def result(outcome: Outcome, reason: str | None = None) -> Result:
+            return Result(NETWORK, outcome, reason, scores.score, self.threshold)
+
+        high = scores.odds > self.stego_above
+        if scores.pixels[0].numel() < self.least_pixels:
+            return result("unsure", f"it is too small: the threshold holds from {self.least_pixels:,} pixels")
+        if (
+            not (high and self.same_source)
+            and _distances(scores.profile, self.centre, self.whitening) > self.farthest
+        ):
+            return result("unsure", "it is unlike the images that the model was calibrated on")
+        if high:
+            return result("failed", "its score is over the threshold")
+        if scores.odds > self.cover_below:
+            return result("unsure", "its score is high for a clean image, but under the threshold")
+        return result("passed")
+
+
+def _fit_profiles(profiles: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and the matrix of a Mahalanobis distance."""
+    rows = np.concatenate(profiles)
+    covariance = np.cov(rows.T)
+    variances = covariance.diagonal() + 1e-4 * covariance.diagonal().mean() + 1e-12  # a channel may be dead
+    return rows.mean(0), np.linalg.inv(np.linalg.cholesky(covariance + RIDGE * np.diag(variances))).T
+
+
+def _distances(profiles: np.ndarray, centre: ArrayLike, whitening: ArrayLike) -> np.ndarray:
+    return np.linalg.norm((profiles - np.asarray(centre)) @ np.asarray(whitening), axis=-1)
+
+
+def _held_out_distances(profiles: Sequence[np.ndarray]) -> np.ndarray:
+    """Each cover's, from a fit without it: a fit lies closer to its own covers than to new ones."""
+    fits = [_fit_profiles([p for i, p in enumerate(profiles) if i % FOLDS != fold]) for fold in range(FOLDS)]
+    return np.concatenate([_distances(rows, *fits[i % FOLDS]) for i, rows in enumerate(profiles)])
+
+
+def alarm_threshold(odds: Sequence[float]) -> float:
+    """The level that a new clean image from the same source passes with a chance of FALSE_ALARMS.
+
+    It passes the k-th highest of n with a chance of k / (n + 1). If n is too small for that, the
+    highest is raised as for an exponential tail, whose scale the top quarter gives.
+    """
+    highest = np.sort(odds)[::-1]
+    rank = FALSE_ALARMS * (len(odds) + 1)
+    if rank >= 1:
+        return float(highest[int(rank) - 1])
+    quarter = len(odds) // 4
+    excess = (highest[:quarter] - highest[quarter]).sum()
+    return float(highest[0] + excess * (rank ** (-1 / quarter) - 1))  # allows for the scale's own error
+
+
+def limits_of(model: Detector) -> dict[str, Limits]:
+    """By kind of image, from the card."""
+    try:
+        return {
+            kind: Limits(**{name: value for name, value in fields.items() if name not in _RETIRED})
+            for kind, fields in model.card.get("calibration", {}).items()
+        }
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"the calibration in the model's card is damaged: {error}") from error
