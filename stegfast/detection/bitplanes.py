@@ -9,8 +9,8 @@ from functools import cache
 
 import numpy as np
 
+from .pixels import mosaic
 from .results import BIT_PLANES, Result
-from .samples import mosaic
 
 LOOKS = 64, 128, 512  # sides of the samples: the small ones settle most planes at little cost
 SIGMAS = 4.3  # a replaced plane gets this far once in 100,000 looks

@@ -26,7 +26,7 @@ from .examination import score
 from .inputs import InputFile, find, read_all
 from .limits import Limits, Sample, Study, limits_of
 from .network import Scores, Unjudgeable
-from .samples import mosaic
+from .pixels import mosaic
 
 LEAST_COVERS = 20
 TRIAL, TRIAL_SIDE = "s-uniward", 512  # a larger cover is tried on a mosaic

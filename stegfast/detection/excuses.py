@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..data.mixture import grainier
 from .network import Scores
+from .pixels import is_extreme, mosaic, roughness
 from .results import UNIFORM_NOISE, UNUSED_LEVELS, Result
-from .samples import mosaic, roughness
 
 PATCH, MOST_PATCHES = 16, 4096
 FAINT = 0.3  # a deviation that moves a tenth of the pixels, as LSB matching at 0.2 bpp does
@@ -32,7 +32,7 @@ def probe(scores: Scores) -> Probe:
     windows = sliding_window_view(pixels, (side, side), (1, 2))[:, ::side, ::side].transpose(1, 2, 0, 3, 4)
     places = np.arange(count := windows.shape[0] * windows.shape[1])[:: 1 + count // MOST_PATCHES]
     patches = windows[np.divmod(places, windows.shape[1])]  # (N, planes, side, side)
-    rough, clipped = roughness(patches).mean((1, 2, 3)), (patches + np.uint8(1) < 2).mean((1, 2, 3))
+    rough, clipped = roughness(patches).mean((1, 2, 3)), is_extreme(patches).mean((1, 2, 3))
     spared = True if (rough == 0).sum() >= 8 else False if (clipped > 0.8).sum() >= 32 else None
 
     telling = (rough > 0.05) & (clipped < 0.1)

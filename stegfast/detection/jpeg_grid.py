@@ -7,6 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.fft import dct
 
+from .pixels import is_extreme
+
 BASIS = dct(np.eye(8), norm="ortho", axis=0).astype(np.float32)  # (frequency, place)
 BLOCK_BASIS = np.kron(BASIS, BASIS)
 # The other four coefficients are sums of pixels over 8, so the steps of a poster show in them too.
@@ -47,7 +49,7 @@ def luminance(planes: np.ndarray) -> np.ndarray:
 
 
 def clipped(planes: np.ndarray) -> np.ndarray:
-    return (planes + np.uint8(1) < 2).any(0)  # 255 wraps to 0
+    return is_extreme(planes).any(0)
 
 
 def trace(coefficients: np.ndarray) -> np.ndarray:

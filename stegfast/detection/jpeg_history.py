@@ -9,16 +9,15 @@ from functools import partial
 
 import numpy as np
 
-from .jpeg_blocks import Blocks, chroma, cut, excess, measure, undecodable
-from .jpeg_grid import BLOCK_BASIS, Grid, find, luminance, trace
+from .jpeg_blocks import Blocks, measure
+from .jpeg_edits import are_random
+from .jpeg_grid import find
 from .results import JPEG_HISTORY, Map, Result, coarse
 
 SPREAD = 1.5  # a block's errors spread further than this only if it was changed
 PEAK = 2.0  # and one is larger than this only if a pixel moved by more than one level
 TRACE, TRACE_NOISE = 0.185, 0.09  # an untouched block's least mean trace, and its deviation
 LOST = 0.2  # of the textured blocks' trace: a caption costs less
-SAMPLE = 2048  # blocks that are studied closely
-_RISING = np.argsort(np.square(np.mgrid[:8, :8]).sum(0), None, "stable")[1:]  # frequencies, but for the mean
 
 EXACT = "its pixels are still those of a decoded JPEG"
 EMBEDDED = "it is a decoded JPEG with scattered changes of one level"
@@ -33,9 +32,8 @@ def examine(planes: np.ndarray) -> Result | None:
     usable, strays = int(blocks.usable.sum()), int(blocks.strays.sum())
     misbuilt = 2 + usable // 2000  # a clean block is now and then rebuilt wrongly, but no colour strays
     differing = blocks.usable & (blocks.spread > SPREAD)
-    if len(traces := blocks.trace[differing]) > misbuilt and traces.mean() > TRACE - 0.01 - 2.5 * _error(
-        traces
-    ):
+    traces = blocks.trace[differing]
+    if len(traces) > misbuilt and traces.mean() > TRACE - 0.01 - 2.5 * _error(traces):
         # A change would have cost them their trace. So these steps are those of an earlier save.
         grid, differing = grid._replace(reach=np.zeros_like(grid.reach)), np.zeros_like(differing)
     broken = differing & (blocks.peak > PEAK)
@@ -62,7 +60,7 @@ def examine(planes: np.ndarray) -> Result | None:
     if count + broken.sum() <= misbuilt and strays <= 2 and (grid.is_coarse or _keeps_its_trace(blocks)):
         return result("passed", EXACT) if len(planes) == 3 or blocks.usable.mean() > 0.25 else None
     in_colour = strays or len(planes) == 1  # embedding cannot keep to the colours that a decoder gives
-    if value > threshold and small and in_colour and _are_random(planes, grid, blocks, touched):
+    if value > threshold and small and in_colour and are_random(planes, grid, blocks, touched):
         return result("failed", f"{EMBEDDED}: {extent}")
     return result("unsure", EDITED)
 
@@ -101,70 +99,3 @@ def _strays_leave_a_trace(blocks: Blocks) -> bool:
     """Whether blocks with a few stray colours keep some trace: large changes leave none."""
     traces = blocks.trace[blocks.usable & (blocks.strays > 0) & (blocks.strays < 4)]
     return len(traces) > 0 and traces.mean() > max(TRACE / 2, 4 * _error(traces))
-
-
-def _are_random(planes: np.ndarray, grid: Grid, blocks: Blocks, touched: np.ndarray) -> bool:
-    """Whether the changes owe nothing to the picture's colours, levels or frequencies."""
-
-    def sample(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Some blocks' (P, 8, 8, N) pixels and (64, N) coefficients."""
-        rows, columns = (index[:: 1 + len(index) // SAMPLE] for index in np.nonzero(mask))
-        pixels = cut(planes, grid)[..., rows, columns]
-        return pixels, BLOCK_BASIS @ (luminance(pixels).reshape(64, -1) - 128)
-
-    pixels, coefficients = sample(
-        blocks.usable & (blocks.texture >= np.median(blocks.texture[blocks.usable]))
-    )
-    if _follow_colours(pixels) if blocks.strays.any() else _follow_levels(pixels):
-        return False
-    if _are_patches(coefficients):
-        return False
-    return not (
-        _follow_frequencies(sample(touched)[1], grid) if grid.is_coarse else _follow_edges(coefficients)
-    )
-
-
-def _follow_colours(pixels: np.ndarray) -> bool:
-    """Under a tone curve or another decoder's conversion, neighbours of one colour stray together."""
-    same, stray = np.diff(chroma(pixels), axis=1) == 0, undecodable(pixels)[:, 1:]
-    return stray.mean() > 0.6 or same[stray].sum() * (~stray).sum() > 0.4 * same[~stray].sum() * (
-        stray.sum() + 30
-    )
-
-
-def _follow_levels(pixels: np.ndarray) -> bool:
-    """A tone curve doubles some levels or empties them."""
-    levels = luminance(pixels).astype(np.intp)
-    varied = abs(levels[2:] - levels[:-2]) > 2  # a flat area would make a peak of its own
-    counts = np.bincount(levels[1:-1][varied], minlength=256)
-    own, beside = counts[2:-2], (counts[1:-3] + counts[3:-1]) / 2
-    return bool((abs(own - beside) > 0.3 * np.maximum(own, beside) + 2.5 * np.sqrt(own + beside)).any())
-
-
-def _are_patches(coefficients: np.ndarray) -> bool:
-    """A gradient or a conversion to gray moves whole patches, so low frequencies lose the most trace."""
-    traces = trace(coefficients)[_RISING]
-    low, high = traces[:9], traces[24:]
-    return high.mean() - low.mean() > 3 * 8 * TRACE_NOISE * np.sqrt(1 / low.size + 1 / high.size) + 0.01
-
-
-def _follow_edges(coefficients: np.ndarray) -> bool:
-    """A filter moves each coefficient by a share of itself, so the large ones keep no trace at all."""
-    traces = trace(coefficients[1:][abs(coefficients[1:]) > 4.5])
-    return traces.sum() < 0.01 * len(traces) + 3 * 8 * TRACE_NOISE * np.sqrt(len(traces))
-
-
-def _follow_frequencies(coefficients: np.ndarray, grid: Grid) -> bool:
-    """Single pixels change all frequencies alike. A filter or a rough decoder scales or shifts some."""
-    sure = _RISING[(grid.steps[_RISING] > 2) & (grid.reach[_RISING] > 0)]
-    rest = excess(coefficients, grid)[sure]
-    if not rest.any():
-        return False
-    rebuilt = np.where(abs(coefficients[sure]) > grid.steps[sure, None] / 2, coefficients[sure] - rest, 0)
-    votes = np.stack([rest, rest * np.sign(rebuilt)])
-    sigmas = votes.sum(2) / np.sqrt(np.square(votes).sum(2) + 1)
-    power = np.square(rest).mean(1)
-    tilt = power[: len(sure) // 4].mean() / power[len(sure) // 2 :].mean()
-    return np.square(sigmas).mean(1).max() > 2 + rest.shape[1] / 100 or tilt > 1.2 + 1 / np.sqrt(
-        rest.shape[1]
-    )

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..models import Detector
 from ..models.detector import KINDS
+from .pixels import mosaic, roughness
 from .results import Map
-from .samples import mosaic, roughness
 
 FLAT = 0.05  # an image is flat if a smaller share of its pixels differ from their neighbours
 

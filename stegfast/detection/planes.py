@@ -4,8 +4,8 @@ from functools import partial, reduce
 
 import numpy as np
 
+from .pixels import mosaic
 from .results import ALPHA, EQUAL_PLANES, Map, Result, coarse
-from .samples import mosaic
 
 LEAST = 16  # pixels that count as evidence
 SAMPLE = 2**20  # pixels that are studied closely

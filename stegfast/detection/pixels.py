@@ -1,4 +1,4 @@
-"""Small parts of an image that stand for the whole, so that a test's cost is bounded."""
+"""Measures of pixels that several tests share."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ PATCHES = 4  # along each side of a mosaic
 
 
 def mosaic(pixels: np.ndarray, most: int) -> np.ndarray:
-    """Patches from all over (..., H, W) pixels, joined to at most `most` pixels a side."""
+    """Patches from all over (..., H, W) pixels, joined to at most `most` a side, to bound a test's cost."""
     patch = most // PATCHES
     for axis in (-2, -1):
         if (side := pixels.shape[axis]) > most:
@@ -18,3 +18,8 @@ def mosaic(pixels: np.ndarray, most: int) -> np.ndarray:
 def roughness(pixels: np.ndarray) -> np.ndarray:
     """The size of each 2x2 residual of uint8 (..., H, W) pixels."""
     return abs(np.diff(np.diff(pixels.astype(np.int16), axis=-2), axis=-1))
+
+
+def is_extreme(pixels: np.ndarray) -> np.ndarray:
+    """Where uint8 pixels are 0 or 255, and so may have been clipped."""
+    return pixels + np.uint8(1) < 2  # 255 wraps to 0
