@@ -1,6 +1,6 @@
 """The two tests that look for an innocent cause of a high score: uniform noise, and unused levels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -67,11 +67,13 @@ class NoiseRule(NamedTuple):
 
     @classmethod
     def fit(cls, trials: Sequence[tuple[Probe, Probe]], usual: float) -> Self:
-        """Fisher's discriminant between embedded and noisy covers whose scores are over the `usual`."""
-        a, b = (
-            np.array([t[i].odds for t in trials if t[i].spared is None and t[i].odds[0] > usual])
-            for i in (0, 1)
-        )
+        """Fisher's discriminant between the embedded and the noisy covers that score over the `usual`."""
+
+        def high(probes: Iterable[Probe]) -> np.ndarray:
+            odds = sorted((each.odds for each in probes if each.spared is None), reverse=True)
+            return np.array(odds[: max(LEAST_TRIALS, sum(whole > usual for whole, _, _ in odds))])
+
+        a, b = high(trial[0] for trial in trials), high(trial[1] for trial in trials)
         if min(len(a), len(b)) < LEAST_TRIALS:
             return cls()
         weights = np.linalg.solve(np.cov(a.T) + np.cov(b.T) + 1e-6 * np.eye(3), a.mean(0) - b.mean(0))

@@ -16,7 +16,7 @@ from .results import NETWORK, Outcome, Result
 
 FALSE_ALARMS = 0.009  # of a budget of 1%: the tests that need no calibration have the rest
 # The shares of clean images that fall beyond each of the other limits.
-DOUBTFUL, UNFAMILIAR, EDITED_ALARMS = 0.1, 0.02, 0.02
+DOUBTFUL, UNFAMILIAR = 0.1, 0.02
 FOLDS, RIDGE = 5, 0.01
 _RETIRED = "grain_below", "least_response"  # in the cards of earlier versions
 
@@ -67,9 +67,10 @@ class Limits:
             noisy = sample.probe is not None and rule.examine(sample.probe).outcome == "unsure"
             return min(sample.odds, usual) if (sample.excused or noisy) and not same_source else sample.odds
 
-        threshold = alarm_threshold([max(map(counted, cover.plain)) for cover in covers])
-        if edited:
-            threshold = max(threshold, float(np.quantile(list(map(counted, edited)), 1 - EDITED_ALARMS)))
+        highest = [max(map(counted, cover.plain)) for cover in covers]
+        threshold = alarm_threshold(highest)
+        if edited:  # these show the tail that a few covers would leave to guesswork
+            threshold = max(min(threshold, max(highest)), alarm_threshold(list(map(counted, plain + edited))))
         profiles = [np.array(cover.profiles, float) for cover in covers]
         centre, whitening = _fit_profiles(profiles)
         return cls(
