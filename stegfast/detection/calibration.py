@@ -120,11 +120,11 @@ def _study_all(
 
 
 def _study(network: Detector, file: InputFile, sizes: Sequence[int], edits: int) -> tuple[str, Study]:
+    """The cover's kind, and its study. A JPEG file is only scored, since nothing can be tried on it."""
     if file.lossy or file.planes is None or network.judges_jpeg:
         scores = score(file, network)
-        return scores.kind, Study(
-            [Sample(scores.odds, scores.pixels.numel(), False, None)], profiles=[scores.profile]
-        )
+        only = Sample(scores.odds, scores.pixels.numel(), excused=False, probe=None)
+        return scores.kind, Study([only], profiles=[scores.profile])
     study, cover = Study(), file.planes.squeeze(0)
     random = np.random.default_rng(int(file.sha256 or "0", 16))
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image, TiffImagePlugin
+from PIL import Image
+from PIL.TiffImagePlugin import STRIPBYTECOUNTS, TILEBYTECOUNTS, TiffImageFile
 
 from ..data.images import webp_chunks
 from .results import OUTSIDE_DATA, Result
@@ -21,10 +22,8 @@ class Outside(NamedTuple):
 def load(image: Image.Image, path: Path) -> Outside:
     """Decodes a freshly opened image, and notes which bytes that took."""
     size = path.stat().st_size
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        parts = (
-            image.tag_v2.get(TiffImagePlugin.STRIPBYTECOUNTS) or image.tag_v2[TiffImagePlugin.TILEBYTECOUNTS]
-        )
+    if isinstance(image, TiffImageFile):
+        parts = image.tag_v2.get(STRIPBYTECOUNTS) or image.tag_v2.get(TILEBYTECOUNTS) or [size]
         needed = sum(parts) + 8 * len(parts)
     elif image.format == "WEBP":
         needed = sum(n for kind, n in webp_chunks(path).items() if kind in (b"VP8L", b"VP8 ", b"ALPH"))
@@ -40,10 +39,8 @@ def _load_stream(image: Any, size: int) -> Outside:
     """A decoder that is fed small pieces stops within one piece of the pixels' end."""
     before = image.tile[0][2] + sum(len(data) for _, data in getattr(image, "applist", ()))
     ends, finish = [], image.load_end
-    image.filename, image.decodermaxblock = (
-        "",
-        min(max(256, size // 8192), 4096),
-    )  # a named file may be mapped
+    image.filename = ""  # or the file might be mapped, and not read
+    image.decodermaxblock = min(max(256, size // 8192), 4096)
 
     def load_end() -> None:
         ends.append(image.fp.tell())
@@ -59,8 +56,8 @@ def _load_stream(image: Any, size: int) -> Outside:
 
 
 def examine(outside: Outside) -> Result:
-    most = outside.total - outside.after + MOST_AFTER if outside.after > MOST_AFTER else MOST
+    most = min(MOST, outside.total - outside.after + MOST_AFTER)
     if outside.total <= most:
-        return Result(OUTSIDE_DATA, "passed", value=outside.total, threshold=MOST)
+        return Result(OUTSIDE_DATA, "passed", None, outside.total, most)
     reason = f"it holds data outside its pixels, which was not examined: about {outside.total:,} bytes"
-    return Result(OUTSIDE_DATA, "unsure", reason, outside.total, min(most, MOST), {"bytes": outside.total})
+    return Result(OUTSIDE_DATA, "unsure", reason, outside.total, most, {"bytes": outside.total})

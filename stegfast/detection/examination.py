@@ -54,6 +54,5 @@ def examine(
         if network.outcome == "failed" and scores and limits and not trusted:
             rule = excuses.NoiseRule(*limits.noise)
             results += [excuses.examine_levels(pixels), rule.examine(excuses.probe(scores))]
-    return Examination(
-        list(filter(None, [*results, outside, planes.examine_alpha(file.alpha)])), scores, limits
-    )
+    results += [outside, planes.examine_alpha(file.alpha)]
+    return Examination(list(filter(None, results)), scores, limits)

@@ -38,7 +38,7 @@ class Result:
     outcome: Outcome
     reason: str | None = None  # a fixed phrase; any figures follow a colon
     value: float | None = None  # what the test measured
-    threshold: float | None = None  # it fails only over this
+    threshold: float | None = None  # it passes up to this
     estimates: dict[str, Any] = field(default_factory=dict)
     map: Callable[[], Map] | None = field(default=None, compare=False, repr=False)
 
