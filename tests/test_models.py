@@ -190,7 +190,7 @@ def test_sizes_follow_the_descriptions():
     ("name", "shape", "message"),
     [
         ("wang", (1, 1, 31, 64), "31x64"),
-        ("croix", (1, 3, 32, 32), r"\(1, 3, 32, 32\)"),
+        ("croix", (1, 3, 32, 32), r"takes gray.*\(N, 3, 32, 32\)"),
         ("ye", (1, 1, 64, 64), "256"),
     ],
 )

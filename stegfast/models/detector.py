@@ -66,7 +66,7 @@ class Detector(nn.Module):
         if planes != self.planes:
             raise ValueError(
                 f"{self.name} takes {KINDS[self.planes]} images, (N, {self.planes}, H, W); "
-                f"got {KINDS.get(planes, 'other')} ones, of {planes} plane(s)"
+                f"got {KINDS.get(planes, 'other')} ones, (N, {planes}, {height}, {width})"
             )
         side = self.fixed_size or self.min_size
         if self.fixed_size is not None and (height != side or width != side):
