@@ -1,6 +1,7 @@
 """Training, evaluation and the papers' grids, at toy sizes."""
 
 import copy
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -19,7 +20,7 @@ import stegfast
 from stegfast import demo, devices
 from stegfast.data.folders import embed_folder
 from stegfast.data.images import read_gray, write_gray
-from stegfast.training import evaluate, evaluation, loop, metrics, reproduce, runs, soap, train
+from stegfast.training import evaluate, evaluation, loop, metrics, recipes, reproduce, runs, soap, train
 from stegfast.training.soap import Soap
 
 from .common import photographs
@@ -121,7 +122,8 @@ def test_compiling_neither_skews_nor_uses_up_the_minutes(covers, tmp_path, monke
     monkeypatch.setattr(stegfast.models.Network, "forward", cold_at_first)
     monkeypatch.setattr(loop.Trainer, "step", timed_step)
     monkeypatch.setattr(runs, "plot_curve", lambda *arguments: None)
-    train(covers, tmp_path / "run", **EASY, minutes=minutes, device="cpu")
+    unguided = dataclasses.replace(recipes.FAST, guide=lambda progress: 0)  # as on a GPU
+    train(covers, tmp_path / "run", **EASY, recipe=unguided, minutes=minutes, device="cpu")
     validations = len((tmp_path / "run" / "log.csv").read_text().splitlines()) - 1
     assert len(kinds) == 4 and validations == 10 and len(progress) >= 19 and max(np.diff(progress)) < 0.11
     assert now[0] <= 60 * minutes + max(0, 4 * compiling - 15 * minutes)
