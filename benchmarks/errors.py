@@ -195,14 +195,14 @@ class Blind(Detector):
 
 def shares(model, covers, edit):
     """The percentage that gets each verdict, less the covers that cannot hold the message."""
-    counts = Counter()
+    counts, trusting = Counter(), any(limits.same_source for limits in limits_of(model).values())
     for seed, cover in enumerate(covers):
         try:
             file = InputFile(Path(), planes=colour_planes(edit(cover, np.random.default_rng(seed))))
         except ValueError:
             continue
-        verdict = decide(examine(file, Blind(), {}).results)[0]
-        if verdict == "inconclusive":
+        verdict, decider = decide(examine(file, Blind(), {}).results)
+        if decider.test == "network" or (verdict == "inconclusive" and trusting):
             verdict = decide(examine(file, model, limits_of(model)).results)[0]
         counts[verdict] += 1
     found = {

@@ -277,7 +277,7 @@ def test_calibration_uses_only_fit_images_and_overwrites_nothing(tmp_path, capsy
 @pytest.mark.parametrize("tail", ["normal", "logistic"])
 def test_the_threshold_gives_at_most_about_one_percent_false_alarms(covers, tail):
     draw = getattr(np.random.default_rng(0), tail)
-    thresholds = [limits.alarm_threshold(draw(size=covers)) for _ in range(2000)]
+    thresholds = [limits.alarm_threshold(draw(size=covers), limits.FALSE_ALARMS) for _ in range(2000)]
     assert 0.004 < (draw(size=(200, 2000)) > thresholds).mean() < 0.013
 
 

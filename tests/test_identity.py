@@ -127,7 +127,7 @@ def test_calibration_takes_a_cover_and_not_its_stego(tmp_path):
         write_gray(tile[0] + TILES[i][:60, :60] // 16, tmp_path / "in" / "z" / f"{i}.png")
     embed_folder(tmp_path / "in" / "z", tmp_path / "in" / "a", "lsb-matching", 0.4, seed=0)
     clean, loaded, mixed = (
-        calibrate("default", tmp_path / "in" / part, tmp_path / f"model-{part}", same_source=True).card[
+        calibrate("wang", tmp_path / "in" / part, tmp_path / f"model-{part}", same_source=True).card[
             "calibration"
         ]["gray"]
         for part in ("z", "a", "")

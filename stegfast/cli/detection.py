@@ -28,7 +28,7 @@ def detect(
     JPEG and other lossy files are inconclusive under the shipped weights.
 
     \b
-    stego         a test found hidden data; 1% of clean images get this
+    stego         a test found hidden data; about 1% of clean images get this
     cover         every test that applies was passed; a small message can still escape
     inconclusive  a test could not tell, and the reason says why
     error         the file could not be read

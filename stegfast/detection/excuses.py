@@ -12,10 +12,11 @@ from ..data.mixture import grainier
 from .network import Scores
 from .pixels import is_extreme, mosaic, roughness
 from .results import UNIFORM_NOISE, UNUSED_LEVELS, Result
+from .tails import alarm_threshold
 
 PATCH, MOST_PATCHES = 16, 4096
 FAINT = 0.3  # a deviation that moves a tenth of the pixels, as LSB matching at 0.2 bpp does
-MISTAKES = 0.02  # the share of noisy covers that may be taken for adaptive stegos
+MISTAKES = 0.005  # of the high-scoring noisy trials; new images fare worse, as the rule is fitted to these
 LEAST_TRIALS = 15  # of each kind, to fit a rule
 
 
@@ -24,6 +25,11 @@ class Probe(NamedTuple):
 
     odds: tuple[float, float, float]  # of the image; of its smoothest quarter; and of that with noise added
     spared: bool | None  # whether its flat places are untouched, if it has any that show it
+
+    @property
+    def features(self) -> np.ndarray:
+        """The log-odds, also compressed: those of a very smooth image are all large."""
+        return np.r_[self.odds, np.arcsinh(self.odds)]
 
 
 def probe(scores: Scores) -> Probe:
@@ -57,12 +63,12 @@ def _joined(patches: np.ndarray, scores: Scores) -> Tensor:
 
 
 class NoiseRule(NamedTuple):
-    """Where no flat place tells, adaptive embedding gives log-odds whose weighted sum is over `least`.
+    """Where no flat place tells, adaptive embedding gives features whose weighted sum is over `least`.
 
-    By default, added noise must raise those of the smooth places by 1.
+    By default, added noise must raise the smooth places' log-odds by 1.
     """
 
-    weights: Sequence[float] = (0.0, -1.0, 1.0)
+    weights: Sequence[float] = (0.0, -1.0, 1.0, 0.0, 0.0, 0.0)
     least: float = 1.0
 
     @classmethod
@@ -70,18 +76,20 @@ class NoiseRule(NamedTuple):
         """Fisher's discriminant between the embedded and the noisy covers that score over the `usual`."""
 
         def high(probes: Iterable[Probe]) -> np.ndarray:
-            odds = sorted((each.odds for each in probes if each.spared is None), reverse=True)
-            return np.array(odds[: max(LEAST_TRIALS, sum(whole > usual for whole, _, _ in odds))])
+            ranked = sorted((each for each in probes if each.spared is None), reverse=True)
+            count = max(LEAST_TRIALS, sum(each.odds[0] > usual for each in ranked))
+            return np.array([each.features for each in ranked[:count]])
 
         a, b = high(trial[0] for trial in trials), high(trial[1] for trial in trials)
         if min(len(a), len(b)) < LEAST_TRIALS:
             return cls()
-        weights = np.linalg.solve(np.cov(a.T) + np.cov(b.T) + 1e-6 * np.eye(3), a.mean(0) - b.mean(0))
-        mistaken = min(0.5, MISTAKES * len(trials) / len(b))
-        return cls(weights.tolist(), float(np.quantile(b @ weights, 1 - mistaken)))
+        weights = np.linalg.solve(
+            np.cov(a.T) + np.cov(b.T) + 1e-3 * np.eye(a.shape[1]), a.mean(0) - b.mean(0)
+        )
+        return cls(weights.tolist(), alarm_threshold((b @ weights).tolist(), MISTAKES))
 
     def examine(self, found: Probe) -> Result:
-        shortfall = float(self.least - np.dot(self.weights, found.odds))
+        shortfall = float(self.least - np.dot(self.weights, found.features))
         figures = (shortfall, 0.0) if found.spared is None else (None, None)
         if shortfall <= 0 if found.spared is None else found.spared:
             return Result(UNIFORM_NOISE, "passed", None, *figures)

@@ -21,11 +21,12 @@ LOST = 0.2  # of the textured blocks' trace: a caption costs less
 
 EXACT = "its pixels are still those of a decoded JPEG"
 EMBEDDED = "it is a decoded JPEG with scattered changes of one level"
+CLIPPED = "it was once a JPEG, and too much of it is pure black or white to check"
 EDITED = "it was once a JPEG and was edited since, which can look like embedding or hide it"
 
 
 def examine(planes: np.ndarray) -> Result | None:
-    """For uint8 (1 or 3, H, W) planes. None if they show no past JPEG, or too little can be checked."""
+    """For uint8 (1 or 3, H, W) planes. None if they show no past JPEG."""
     if (grid := find(planes)) is None:
         return None
     blocks = measure(planes, grid)
@@ -58,7 +59,8 @@ def examine(planes: np.ndarray) -> Result | None:
         map=lambda: Map(coarse(np.where(blocks.usable, changes, np.nan)), "change since the JPEG", 1.0),
     )
     if count + broken.sum() <= misbuilt and strays <= 2 and (grid.is_coarse or _keeps_its_trace(blocks)):
-        return result("passed", EXACT) if len(planes) == 3 or blocks.usable.mean() > 0.25 else None
+        checked = len(planes) == 3 or blocks.usable.mean() > 0.25  # in colour, single pixels are checked too
+        return result("passed", EXACT) if checked else result("unsure", CLIPPED)
     in_colour = strays or len(planes) == 1  # embedding cannot keep to the colours that a decoder gives
     if value > threshold and small and in_colour and are_random(planes, grid, blocks, touched):
         return result("failed", f"{EMBEDDED}: {extent}")

@@ -13,10 +13,11 @@ from ..models import Detector
 from .excuses import NoiseRule, Probe
 from .network import Scores
 from .results import NETWORK, Outcome, Result
+from .tails import alarm_threshold
 
 FALSE_ALARMS = 0.009  # of a budget of 1%: the tests that need no calibration have the rest
 # The shares of clean images that fall beyond each of the other limits.
-DOUBTFUL, UNFAMILIAR = 0.1, 0.02
+DOUBTFUL, UNFAMILIAR, EDITED_ALARMS = 0.05, 0.02, 0.03
 FOLDS, RIDGE = 5, 0.01
 _RETIRED = "grain_below", "least_response"  # in the cards of earlier versions
 
@@ -68,9 +69,10 @@ class Limits:
             return min(sample.odds, usual) if (sample.excused or noisy) and not same_source else sample.odds
 
         highest = [max(map(counted, cover.plain)) for cover in covers]
-        threshold = alarm_threshold(highest)
+        threshold = alarm_threshold(highest, FALSE_ALARMS)
         if edited:  # these show the tail that a few covers would leave to guesswork
-            threshold = max(min(threshold, max(highest)), alarm_threshold(list(map(counted, plain + edited))))
+            most = float(np.quantile(list(map(counted, edited)), 1 - EDITED_ALARMS))
+            threshold = max(min(threshold, max(highest)), most)
         profiles = [np.array(cover.profiles, float) for cover in covers]
         centre, whitening = _fit_profiles(profiles)
         return cls(
@@ -126,21 +128,6 @@ def _held_out_distances(profiles: Sequence[np.ndarray]) -> np.ndarray:
     """Each cover's, from a fit without it: a fit lies closer to its own covers than to new ones."""
     fits = [_fit_profiles([p for i, p in enumerate(profiles) if i % FOLDS != fold]) for fold in range(FOLDS)]
     return np.concatenate([_distances(rows, *fits[i % FOLDS]) for i, rows in enumerate(profiles)])
-
-
-def alarm_threshold(odds: Sequence[float]) -> float:
-    """The level that a new clean image from the same source passes with a chance of FALSE_ALARMS.
-
-    It passes the k-th highest of n with a chance of k / (n + 1). If n is too small for that, the
-    highest is raised as for an exponential tail, whose scale the top quarter gives.
-    """
-    highest = np.sort(odds)[::-1]
-    rank = FALSE_ALARMS * (len(odds) + 1)
-    if rank >= 1:
-        return float(highest[int(rank) - 1])
-    quarter = len(odds) // 4
-    excess = (highest[:quarter] - highest[quarter]).sum()
-    return float(highest[0] + excess * (rank ** (-1 / quarter) - 1))  # allows for the scale's own error
 
 
 def limits_of(model: Detector) -> dict[str, Limits]:

@@ -24,8 +24,8 @@ Module = TypeVar("Module", bound=nn.Module)
 
 FORMAT_VERSION = 1
 SHIPPED = {
-    name: Path(__file__).parent.parent / "weights" / f"{file}.safetensors"
-    for name, file in {"default": "wang", "wang": "wang", "croix": "croix"}.items()
+    name: Path(__file__).parent.parent / "weights" / f"{name}.safetensors"
+    for name in ("default", "wang", "croix")
 }
 
 
