@@ -49,7 +49,7 @@ def luminance(planes: np.ndarray) -> np.ndarray:
 
 
 def clipped(planes: np.ndarray) -> np.ndarray:
-    return is_extreme(planes).any(0)
+    return np.asarray(is_extreme(planes).any(0))
 
 
 def trace(coefficients: np.ndarray) -> np.ndarray:
