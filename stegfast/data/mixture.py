@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image, ImageFilter
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from ..embedding import check_payload
@@ -67,29 +68,67 @@ def _grain(image: Image.Image, random: Random) -> Image.Image:
     return as_image(grainier(as_pixels(image), random.uniform(0.6, 2.5), random))
 
 
+def _film_grain(image: Image.Image, random: Random) -> Image.Image:
+    """Coarser than a pixel, and the same in every plane."""
+    pixels = as_pixels(image).numpy()
+    grain = gaussian_filter(random.normal(size=pixels.shape[-2:]), random.uniform(0.35, 0.9))
+    noisy = pixels + grain * (random.uniform(1, 4) / grain.std())
+    return as_image(torch.from_numpy(noisy.round().clip(0, 255).astype(np.uint8)))
+
+
 def _compress(image: Image.Image, random: Random) -> Image.Image:
-    return through_jpeg(image, int(random.integers(80, 101)))
+    return through_jpeg(image, int(random.integers(70, 101)))
 
 
-def _unedited(image: Image.Image, random: Random) -> Image.Image:
-    return image
+def _enlarge(image: Image.Image, random: Random) -> Image.Image:
+    """Its corner fills the frame. Half of these were a JPEG, whose grid is then lost."""
+    image, share = _compress(image, random) if random.random() < 0.5 else image, random.uniform(0.7, 0.98)
+    return image.resize(image.size, _any_kernel(random), (0, 0, share * image.width, share * image.height))
 
 
-_EDITS: Sequence[Callable[[Image.Image, Random], Image.Image]] = (
-    _tone,
-    _sharpen,
-    _grain,
-    _compress,
-    _unedited,
-)
+def _cut_out(image: Image.Image, random: Random) -> Image.Image:
+    """Its darkest or brightest places become a plain ground."""
+    tones = np.asarray(image.convert("L").filter(ImageFilter.BoxBlur(random.uniform(0, 12))))
+    ground = str(random.choice(["black", "white"]))
+    tones = tones if ground == "black" else ~tones
+    kept = Image.fromarray(tones >= np.quantile(tones, random.uniform(0.2, 0.85)))
+    return Image.composite(image, Image.new(image.mode, image.size, ground), kept)
+
+
+def _soften_colours(image: Image.Image, random: Random) -> Image.Image:
+    """As video and scanners do, which keep colour at half the resolution."""
+    if image.mode == "L":
+        return image
+    brightness, *colours = image.convert("YCbCr").split()
+    soft = [plane.reduce(2).resize(image.size, _any_kernel(random)) for plane in colours]
+    return Image.merge("YCbCr", [brightness, *soft]).convert("RGB")
+
+
+def _any_kernel(random: Random) -> int:
+    return int(random.choice(list(Image.Resampling)))
+
+
+# Each with its share of the copies.
+_EDITS: dict[Callable[[Image.Image, Random], Image.Image], float] = {
+    lambda image, random: image: 0.2,
+    _sharpen: 0.25,
+    _tone: 0.1,
+    _compress: 0.1,
+    _enlarge: 0.1,
+    _grain: 0.1,
+    _film_grain: 0.05,
+    _cut_out: 0.05,
+    _soften_colours: 0.05,
+}
 
 
 def varied(cover: Tensor, size: int | None, random: Random) -> Tensor:
     """As another camera or editor might have left it: perhaps a JPEG, resampled, then edited."""
     if random.random() < 0.25 and resized_shape(cover.shape, size) != cover.shape[-2:]:
         cover = as_pixels(_compress(as_image(cover), random))
-    image = as_image(resized(cover, size, kernel=int(random.choice(list(Image.Resampling)))))
-    return as_pixels(_EDITS[int(random.integers(len(_EDITS)))](image, random))
+    image = as_image(resized(cover, size, kernel=_any_kernel(random)))
+    edit = list(_EDITS)[random.choice(len(_EDITS), p=list(_EDITS.values()))]
+    return as_pixels(edit(image, random))
 
 
 @dataclass
