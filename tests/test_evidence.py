@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFilter, ImageOps, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps, PngImagePlugin
 
 import stegfast
 from benchmarks import errors
@@ -163,6 +163,17 @@ def test_embedding_fills_unused_levels():
         excuses.examine_levels(made(stretched, *edits)) for edits in ([], [errors.embedded("hill", 0.2)])
     ]
     assert list(map(outcome, found)) == ["unsure", "passed"]
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_page_of_text_shows_its_jpeg_by_its_specks(mode):
+    page = Image.new(mode, (403, 1101), "white")
+    ImageDraw.Draw(page).text((9, 9), errors.TEXT, "black", ImageFont.load_default(19))
+    for quality in (60, 85, 100):
+        result = jpeg_history.examine(made(page, errors.jpeg(quality), errors.cropped))
+        assert (result.outcome, result.reason) == ("unsure", jpeg_history.CLIPPED)
+    for edits in ([], [errors.embedded("s-uniward", 0.1)], [errors.noise(0.3)]):
+        assert jpeg_history.examine(made(page, *edits)) is None
 
 
 @BOTH

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.fft import dct
+from scipy.ndimage import maximum_filter
 
-from .pixels import is_extreme
+from .pixels import is_extreme, mosaic
 
 BASIS = dct(np.eye(8), norm="ortho", axis=0).astype(np.float32)  # (frequency, place)
 BLOCK_BASIS = np.kron(BASIS, BASIS)
@@ -19,6 +20,7 @@ PATCHES, BLOCKS = 48, 512  # samples: to propose a grid, and to fit it
 LEAST_BLOCKS = 24
 LEAST_FIT = 100  # nats; an image that was never a JPEG gives about none
 FINE, LARGEST = 4, 256  # coefficients are counted in bins of 1 / FINE, up to LARGEST
+SPECKS = 2, 24  # how many levels from the ground they reach, at a high quality and at a low one
 STEPS = np.arange(1, 129)
 # A step's multiples are counted in the ranges 0, 1, 2 to 3, 4 to 7 and so on.
 _EDGES = (
@@ -78,6 +80,30 @@ def find(planes: np.ndarray) -> Grid | None:
     return Grid(*offset, steps, np.zeros_like(reach)) if found else None
 
 
+def rings(planes: np.ndarray) -> bool:
+    """Whether a pure black or white ground has a JPEG's specks. They show it where no block can be rebuilt.
+
+    Only a block with an edge in it rings. So on one grid alone, hardly any block is ground with faint specks.
+    """
+    if min(planes.shape[1:]) < 32 or clipped(planes[:, ::7, ::7]).mean() < 0.25:
+        return False
+    levels = mosaic(planes[len(planes) // 2], 1024)
+    rows, columns = (side // 8 for side in levels.shape)
+    # How far from the ground the block around each pixel goes.
+    furthest = maximum_filter(np.minimum(levels, ~levels), 8)[: 8 * rows, : 8 * columns]
+
+    def one_grid_lacks(speck: int) -> bool:
+        counts = ((furthest > 0) & (furthest <= speck)).reshape(rows, 8, columns, 8).sum((0, 2))
+        return _other_grids(counts, *divmod(int(counts.argmin()), 8)).min() > 1.5 * counts.min() + 8
+
+    return any(map(one_grid_lacks, SPECKS))
+
+
+def _other_grids(scores: np.ndarray, top: int, left: int) -> np.ndarray:
+    """Of (8, 8) scores, those of the grids that share no line with this one."""
+    return np.delete(np.delete(scores, top, 0), left, 1)
+
+
 def _sample(planes: np.ndarray, side: int, count: int) -> np.ndarray:
     """The luminance of up to `count` distinct patches that start on the grid, and are not flat or clipped."""
     windows = sliding_window_view(planes, (side, side), (1, 2))[:, ::8, ::8]
@@ -104,7 +130,7 @@ def _propose(planes: np.ndarray) -> tuple[int, int] | None:
     for measure, least in ((trace(coefficients), 3), (1 / (1 + np.square(coefficients)), 1.5)):
         scores = measure.sum(0).reshape(8, 8, 8, 8).sum((1, 3))
         top, left = divmod(int(scores.argmax()), 8)
-        others = np.delete(np.delete(scores, top, 0), left, 1)  # a shared row or column keeps some trace
+        others = _other_grids(scores, top, left)
         if scores[top, left] - others.max() > least * others.std():
             return top, left
     return None

@@ -11,7 +11,7 @@ import numpy as np
 
 from .jpeg_blocks import Blocks, measure
 from .jpeg_edits import are_random
-from .jpeg_grid import find
+from .jpeg_grid import find, rings
 from .results import JPEG_HISTORY, Map, Result, coarse
 
 SPREAD = 1.5  # a block's errors spread further than this only if it was changed
@@ -28,7 +28,7 @@ EDITED = "it was once a JPEG and was edited since, which can look like embedding
 def examine(planes: np.ndarray) -> Result | None:
     """For uint8 (1 or 3, H, W) planes. None if they show no past JPEG."""
     if (grid := find(planes)) is None:
-        return None
+        return Result(JPEG_HISTORY, "unsure", CLIPPED) if rings(planes) else None
     blocks = measure(planes, grid)
     usable, strays = int(blocks.usable.sum()), int(blocks.strays.sum())
     misbuilt = 2 + usable // 2000  # a clean block is now and then rebuilt wrongly, but no colour strays

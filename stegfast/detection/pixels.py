@@ -6,11 +6,14 @@ PATCHES = 4  # along each side of a mosaic
 
 
 def mosaic(pixels: np.ndarray, most: int) -> np.ndarray:
-    """Patches from all over (..., H, W) pixels, joined to at most `most` a side, to bound a test's cost."""
+    """Patches from all over (..., H, W) pixels, joined to at most `most` a side, to bound a test's cost.
+
+    They keep a JPEG's grid.
+    """
     patch = most // PATCHES
     for axis in (-2, -1):
         if (side := pixels.shape[axis]) > most:
-            starts = (2 * np.arange(PATCHES) + 1) * side // (2 * PATCHES) - patch // 2
+            starts = ((2 * np.arange(PATCHES) + 1) * side // (2 * PATCHES) - patch // 2) // 8 * 8
             pixels = pixels.take((starts[:, None] + np.arange(patch)).ravel(), axis)
     return pixels
 
