@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from .guide import Guide
 from .modes import Modes
 from .objective import Objective
 from .recipes import Recipe
+from .refit import last_layer, refit
 from .runs import Run
 from .team import Team
 
@@ -33,6 +35,8 @@ GUIDE_RATE = 1e-2
 WARM_STEPS = 50  # over which the learning rate comes back, once a finished run is extended
 VALIDATION_SHARE = 0.03  # of a time budget, at most
 WARM_UP_SHARE = 0.25  # and of compiling: the rest is off the clock, or it could leave no time to train
+REFIT_SHARE = 0.025  # and of fitting the last layer
+REFIT_SIDE, REFIT_PIXELS = 512, 2**13  # its largest crops, and its covers' pixels for each step of training
 SETTLING_BATCHES = 12
 CLOSING_SECONDS = 2.0  # for the plot, the files and the interpreter's exit
 
@@ -101,6 +105,7 @@ class Trainer:
         self._shared = team.wrap(self.objective, guide is not None or model.module is not model)
         self.modes = Modes(model, recipe.dropout)
         self.modes.train(frozen=False)
+        self._refits = recipe.refit and last_layer(model) is not None
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -155,10 +160,22 @@ class Trainer:
         draws = (random.integers(len(self.pairs), size=count).tolist() for _ in range(batches))
         self.modes.settle(self.pairs.batch(indices, side, random) for indices in draws)
 
-    def validate(self) -> None:
+    def _refit(self, deadline: float) -> None:
+        _, height, width = self.pairs.least_shape
+        count = self.state.step * REFIT_PIXELS // (min(height, REFIT_SIDE) * min(width, REFIT_SIDE))
+        random = np.random.default_rng([self.seed, self.state.step, 0, 3])
+        indices = takewhile(
+            lambda _: time.monotonic() < deadline, random.permutation(len(self.pairs))[:count]
+        )
+        refit(self.model, (self.pairs.batch([i], REFIT_SIDE, random) for i in indices))
+
+    def validate(self, deadline: float = math.inf) -> None:
+        """The last one fits the last layer first, until the `deadline` on `time.monotonic`."""
         state = self.state
         assert self.validation is not None
         self._settle(SETTLING_BATCHES)
+        if self._refits and state.progress >= 1:
+            self._refit(deadline)
         scores = score(self.model, map(self.validation.whole, range(len(self.validation))))
         if not np.isfinite(scores).all():
             raise FloatingPointError(f"training diverged: the scores are not finite after step {state.step}")
@@ -216,12 +233,14 @@ class Trainer:
         origin, resumed_at = budget.started - state.seconds, state.progress
         if budget.seconds is None:
             assert budget.steps is not None
-            validations, end = min(most, math.ceil(budget.epochs or (1 + budget.steps // 100))), 0.0
+            validations = min(most, math.ceil(budget.epochs or (1 + budget.steps // 100)))
+            end = deadline = math.inf
         else:
             origin += team.agree(max(0.0, self._warm_up() - WARM_UP_SHARE * budget.seconds))
             cost = team.agree(self._validation_seconds())
             validations = max(1, min(most, int(VALIDATION_SHARE * budget.seconds / cost)))
-            end = origin + budget.seconds - 1.5 * cost - CLOSING_SECONDS
+            deadline = origin + budget.seconds - 1.5 * cost - CLOSING_SECONDS
+            end = deadline - self._refits * REFIT_SHARE * budget.seconds
         begin = saved_at = time.monotonic()
 
         with Bar(f"training {self.model.name}", team.leads) as bar:
@@ -239,7 +258,7 @@ class Trainer:
                     )
                 if int(state.progress * validations) > int(before * validations):
                     if team.leads:
-                        self.validate()
+                        self.validate(deadline)
                         run.save_log(state.log)
                         if callback is not None:
                             callback(dict(state.log[-1]))

@@ -57,6 +57,7 @@ class Recipe:
     dropout: bool = True  # of the built-in networks
     freeze: float = math.inf  # the progress from which BatchNorm keeps its statistics, as in eval mode
     settle: bool = False  # fit the BatchNorm statistics afresh before each validation
+    refit: bool = False  # end by fitting a built-in network's last layer to whole images
     bfloat16: bool = False  # under autocast, where the device gains by it and the network suits it
 
     def __post_init__(self) -> None:
@@ -161,6 +162,7 @@ FAST = Recipe(
     epochs=None,
     dropout=False,
     settle=True,
+    refit=True,
     bfloat16=True,
 )
 # For an hour or more: the easy start is over early, and the crops grow to nearly whole images.
