@@ -37,9 +37,9 @@ portable: $(VENV)/installed
 	-DSTEGFAST_MODULE=_baseline -DSTEGFAST_LANES=4 $$($(BIN)/python -m pybind11 --includes)
 
 # `make test` compiles for sm_90 and gfx942 with the pinned Triton. These compile for older GPUs, and
-# with the Tritons of torch 2.11 and 2.14. Each takes -j.
+# with the Tritons of torch 2.11 and 2.13. Each takes -j.
 other-gpus: compile-for-sm_75 compile-for-sm_80
-other-tritons: compile-with-3.6.0 compile-with-3.8.0
+other-tritons: compile-with-3.6.0 compile-with-3.7.1
 
 compile-for-%: $(VENV)/built
 	$(BIN)/python -m tests.compile_triton $* $(ARGS)

@@ -9,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,8 +20,6 @@ from .spec import check_choice
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 class _Choice(threading.local):
@@ -122,7 +119,9 @@ def kernels(name: str, x: Tensor) -> ModuleType:
     return cpu
 
 
-def has_cpu_kernel(reference: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def has_cpu_kernel[**Arguments, Result](
+    reference: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Marks the reference of the launcher of the same name, for work that is always done on the CPU."""
 
     @functools.wraps(reference)

@@ -85,7 +85,7 @@ def speeds() -> Iterator[tuple[str, float, float]]:
     device = choose_device(None)
     images = tiles("camera", 256).to(device, torch.float32)
     network = plain_network().to(device)
-    networks = accelerate(copy.deepcopy(network)), network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    networks = accelerate(copy.deepcopy(network)), network.to(memory_format=torch.channels_last)
     taps = torch.cat([filters.srm(), filters.dct()]).to(device)
     fronts = JointResiduals(minmax=False), lambda x: torch.conv2d(x, taps, padding=2).clamp_(-3, 3)
 

@@ -3,16 +3,13 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Bar:
@@ -48,7 +45,7 @@ class Bar:
             console.print(f"{self._title}: {done:.0%}, {left // 60:.0f}:{left % 60:02.0f} left  {note}")
 
 
-def in_threads(
+def in_threads[Item, Result](
     work: Callable[[Item], Result],
     items: Sequence[Item],
     title: str,

@@ -310,7 +310,7 @@ def test_other_tracers_and_transforms_see_the_model_as_it_was_written():
         torch.fx.symbolic_trace(
             nn.Sequential(stegfast.accelerate(nn.Sequential(model.front, model.conv, model.norm, nn.ELU())))
         ),
-        torch.jit.trace(model, x),
+        *([torch.jit.trace(model, x)] if hasattr(torch.jit, "trace") else []),  # torch 2.16 has none
         torch.compile(model, backend="aot_eager", fullgraph=True),
         torch.vmap(lambda image: model(image[None])[0]),
         lambda x: checkpoint(model, x, use_reentrant=False),

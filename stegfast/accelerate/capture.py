@@ -4,14 +4,13 @@ import itertools
 import types
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import fx, nn
 
 from .rewriting import rewrite
 
-Module = TypeVar("Module", bound=nn.Module)
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 # Dynamo's defaults give up after eight variants of a function, which two modes at a few sizes use up.
@@ -25,7 +24,7 @@ SETTINGS: dict[str, Any] = {
 _numbers = itertools.count()
 
 
-def accelerate(model: Module) -> Module:
+def accelerate[Module: nn.Module](model: Module) -> Module:
     """Makes `model` run its convolutions, BatchNorms, activations, pools and skips on the fused kernels.
 
     It changes the model in place and returns it, with the same parameters and `state_dict` keys. What

@@ -158,8 +158,8 @@ def _fit_steps(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]
     """
     bins = np.rint(abs(coefficients) * FINE).astype(np.intp)
     kept = bins < FINE * LARGEST
-    counts = np.bincount((bins + FINE * LARGEST * np.arange(64))[kept], minlength=64 * FINE * LARGEST)
-    counts = counts.reshape(64, -1).astype(np.float32)
+    tallies = np.bincount((bins + FINE * LARGEST * np.arange(64))[kept], minlength=64 * FINE * LARGEST)
+    counts = tallies.reshape(64, -1).astype(np.float32)
 
     ranges = np.diff(np.pad(counts.T.cumsum(0), ((1, 0), (0, 0)))[_EDGES], axis=0)  # (range, step, frequency)
     brevity = (ranges * (np.log(ranges + 1e-3) - _LOG_WIDTHS)).sum(0).T + counts @ _fits()

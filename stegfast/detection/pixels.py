@@ -20,7 +20,7 @@ def mosaic(pixels: np.ndarray, most: int) -> np.ndarray:
 
 def roughness(pixels: np.ndarray) -> np.ndarray:
     """The size of each 2x2 residual of uint8 (..., H, W) pixels."""
-    return abs(np.diff(np.diff(pixels.astype(np.int16), axis=-2), axis=-1))
+    return np.abs(np.diff(np.diff(pixels.astype(np.int16), axis=-2), axis=-1))
 
 
 def is_extreme(pixels: np.ndarray) -> np.ndarray:

@@ -47,7 +47,7 @@ def _differ_at_random(planes: np.ndarray, spread: np.ndarray) -> bool:
         256, 25
     )
     tinted = np.delete(by_level, 12, 1)
-    return tinted[tinted.max(1) > 0.8 * by_level.sum(1)].sum() < tinted.sum() / 4
+    return bool(tinted[tinted.max(1) > 0.8 * by_level.sum(1)].sum() < tinted.sum() / 4)
 
 
 def examine_alpha(alpha: np.ndarray | None) -> Result | None:

@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import safetensors.torch
 import torch
@@ -19,8 +19,6 @@ from ..backends import choose_device
 from .catalogue import create
 from .detector import Detector
 from .foreign import Foreign, as_detector, build, is_import_path
-
-Module = TypeVar("Module", bound=nn.Module)
 
 FORMAT_VERSION = 1
 SHIPPED = {
@@ -106,7 +104,7 @@ def save(model: nn.Module | files.StrPath, path: files.StrPath) -> None:
 @overload
 def load(path: files.StrPath) -> Detector: ...
 @overload
-def load(path: files.StrPath, into: Module) -> Module: ...
+def load[Module: nn.Module](path: files.StrPath, into: Module) -> Module: ...
 def load(path: files.StrPath, into: nn.Module | None = None) -> nn.Module:
     """Reads what `save` wrote, or the shipped "default", "wang" or "croix". The model is in eval mode.
 

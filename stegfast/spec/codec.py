@@ -7,15 +7,14 @@ being compiled may hold them as symbols, which have no text.
 import json
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-Record = TypeVar("Record", bound=type)
 _RECORDS: dict[str, type] = {}
 
 
-def record(kind: Record) -> Record:
+def record[Record: type](kind: Record) -> Record:
     """Lets a NamedTuple cross an op."""
     _RECORDS[kind.__name__] = kind
     return kind

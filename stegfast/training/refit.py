@@ -43,7 +43,7 @@ def refit(model: Detector, pairs: Iterable[Tensor]) -> None:
     # Each column is a direction in which the weights may move.
     moves = np.c_[OWN_SPREAD * weight / (odds.std() + 1e-6), np.diag(1 / (rows.std(0) + 1e-3))]
     centre, labels = rows.mean(0), np.tile([0, 1], len(seen))
-    priors = {"C": [freedom / len(weight) for freedom in FREEDOMS]}
+    priors = {"alpha": [len(weight) / freedom for freedom in FREEDOMS]}
     search = GridSearchCV(
         LogisticRegression(solver="newton-cholesky"), priors, scoring="neg_log_loss", cv=KFold(4)
     )
