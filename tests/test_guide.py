@@ -61,7 +61,7 @@ def test_aware_net_weighs_the_places_that_an_embedding_would_change():
     images[..., 32:] = 100  # flat, and so spared
     features = torch.zeros(1, 64, 8, 8)
     features[..., :5] = 1
-    even, _, weighted = models.create("aware").averages(features, images).view(3, 64)[:, 0]
+    even, _, weighted = models.create("aware").averages(features, images)[0, :-1].view(3, 64)[:, 0]
     assert even.item() == pytest.approx(5 / 8) and weighted > 0.9
 
 

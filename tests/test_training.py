@@ -79,6 +79,23 @@ def test_croix_net_starts_shallow_and_blind_to_position(name):
     assert model.features[-1].conv.weight[:, :, 1, 1].diagonal().min() > 0.8
 
 
+@pytest.mark.parametrize("name", ["wang", "croix"])
+def test_a_quick_start_lets_the_early_maps_through(name):
+    images = photographs(8, 64, 64)
+
+    def likeness(model):
+        early, late = (layers(images)[:, :16] for layers in (model.features[:4], model.features))
+        early = torch.nn.functional.adaptive_avg_pool2d(early, late.shape[2:])
+        return torch.corrcoef(torch.stack([early.flatten(), late.flatten()]))[0, 1]
+
+    model = stegfast.models.create(name).train()
+    for part in model.modules():
+        part.training = not isinstance(part, torch.nn.Dropout2d)
+    before = likeness(model)
+    model.quick_start()
+    assert abs(before) < 0.15 and likeness(model) > 0.25
+
+
 def test_tuning_moves_the_weights_and_keeps_the_statistics(covers, tmp_path):
     before, after = stegfast.load("wang"), quick(covers, tmp_path / "run", init="wang", recipe="tune")
     assert all(map(torch.equal, before.buffers(), after.buffers())) and not same_weights(before, after)

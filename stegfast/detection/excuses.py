@@ -16,7 +16,7 @@ from .tails import alarm_threshold
 
 PATCH, MOST_PATCHES = 16, 4096
 FAINT = 0.3  # a deviation that moves a tenth of the pixels, as LSB matching at 0.2 bpp does
-MISTAKES = 0.005  # of the high-scoring noisy trials; new images fare worse, as the rule is fitted to these
+MISTAKES = 0.03  # of the noisy trials that score over the usual; many of those stay under the threshold
 LEAST_TRIALS = 15  # of each kind, to fit a rule
 
 
@@ -24,12 +24,13 @@ class Probe(NamedTuple):
     """Adaptive embedding spares an image's flattest places. Noise and LSB matching do not."""
 
     odds: tuple[float, float, float]  # of the image; of its smoothest quarter; and of that with noise added
+    adaptive: float  # the model's own view, if it has one
     spared: bool | None  # whether its flat places are untouched, if it has any that show it
 
     @property
     def features(self) -> np.ndarray:
         """The log-odds, also compressed: those of a very smooth image are all large."""
-        return np.r_[self.odds, np.arcsinh(self.odds)]
+        return np.r_[self.odds, np.arcsinh(self.odds), np.arcsinh(self.adaptive)]
 
 
 def probe(scores: Scores) -> Probe:
@@ -45,7 +46,8 @@ def probe(scores: Scores) -> Probe:
     smoothest = np.argsort(np.where(telling, rough, np.inf), kind="stable")[: max(1, telling.sum() // 4)]
     smooth = _joined(patches[smoothest], scores)
     noisy = grainier(smooth, FAINT, np.random.default_rng(0))
-    return Probe((scores.reading.odds, scores.model.scan(smooth).odds, scores.model.scan(noisy).odds), spared)
+    odds = scores.reading.odds, scores.model.scan(smooth).odds, scores.model.scan(noisy).odds
+    return Probe(odds, scores.reading.adaptive, spared)
 
 
 def _joined(patches: np.ndarray, scores: Scores) -> Tensor:
@@ -68,12 +70,13 @@ class NoiseRule(NamedTuple):
     By default, added noise must raise the smooth places' log-odds by 1.
     """
 
-    weights: Sequence[float] = (0.0, -1.0, 1.0, 0.0, 0.0, 0.0)
+    weights: Sequence[float] = (0.0, -1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
     least: float = 1.0
 
     @classmethod
     def fit(cls, trials: Sequence[tuple[Probe, Probe]], usual: float) -> Self:
-        """Fisher's discriminant between the embedded and the noisy covers that score over the `usual`."""
+        """Logistic regression between the embedded and the noisy covers that score over the `usual`."""
+        from sklearn.linear_model import LogisticRegression  # slow to import, and `detect` does not need it
 
         def high(probes: Iterable[Probe]) -> np.ndarray:
             ranked = sorted((each for each in probes if each.spared is None), reverse=True)
@@ -83,9 +86,8 @@ class NoiseRule(NamedTuple):
         a, b = high(trial[0] for trial in trials), high(trial[1] for trial in trials)
         if min(len(a), len(b)) < LEAST_TRIALS:
             return cls()
-        weights = np.linalg.solve(
-            np.cov(a.T) + np.cov(b.T) + 1e-3 * np.eye(a.shape[1]), a.mean(0) - b.mean(0)
-        )
+        labels = np.repeat([1, 0], [len(a), len(b)])
+        weights = LogisticRegression(solver="newton-cholesky").fit(np.r_[a, b], labels).coef_[0]
         return cls(weights.tolist(), alarm_threshold((b @ weights).tolist(), MISTAKES))
 
     def examine(self, found: Probe) -> Result:

@@ -18,6 +18,7 @@ from .tails import alarm_threshold
 FALSE_ALARMS = 0.009  # of a budget of 1%: the tests that need no calibration have the rest
 # The shares of clean images that fall beyond each of the other limits.
 DOUBTFUL, UNFAMILIAR, EDITED_ALARMS = 0.05, 0.02, 0.03
+MISSES, MOST_DOUBTFUL = 0.1, 0.15  # to let no more trial stegos pass, up to so many clean images are doubted
 FOLDS, RIDGE = 5, 0.01
 _RETIRED = "grain_below", "least_response"  # in the cards of earlier versions
 
@@ -61,7 +62,8 @@ class Limits:
             list(chain(*parts)) for parts in zip(*((c.plain, c.edited) for c in covers), strict=True)
         )
         usual = max(0.0, float(np.quantile([sample.odds for sample in plain], 1 - DOUBTFUL)))
-        rule = NoiseRule.fit([trial for cover in covers for trial in cover.trials], usual)
+        trials = [trial for cover in covers for trial in cover.trials]
+        rule = NoiseRule.fit(trials, usual)
 
         def counted(sample: Sample) -> float:
             """A score that would be excused is no false alarm."""
@@ -75,12 +77,12 @@ class Limits:
             threshold = max(min(threshold, max(highest)), most)
         profiles = [np.array(cover.profiles, float) for cover in covers]
         centre, whitening = _fit_profiles(profiles)
+        smallest = min(*(sample.pixels for sample in plain), 256 * 256)
         return cls(
             covers=len(covers),
             same_source=same_source,
-            least_pixels=min(*(sample.pixels for sample in plain), 256 * 256)
-            // 2,  # fewer: too noisy a score
-            cover_below=min(threshold, usual),
+            least_pixels=smallest // 2,  # fewer give too noisy a score
+            cover_below=min(threshold, usual, _clear_of_stegos(plain, trials)),
             stego_above=threshold,
             farthest=float(np.quantile(_held_out_distances(profiles), 1 - UNFAMILIAR)),
             centre=centre.tolist(),
@@ -108,8 +110,16 @@ class Limits:
         if high:
             return result("failed", "its score is over the threshold")
         if scores.odds > self.cover_below:
-            return result("unsure", "its score is high for a clean image, but under the threshold")
+            return result("unsure", "its score is under the threshold, but too high to rule embedding out")
         return result("passed")
+
+
+def _clear_of_stegos(plain: Sequence[Sample], trials: Sequence[tuple[Probe, Probe]]) -> float:
+    """In a grainy image, cover and stego both score about even, and such a score clears neither."""
+    if not trials:
+        return math.inf
+    few_stegos = np.quantile([stego.odds[0] for stego, _ in trials], MISSES)
+    return float(max(few_stegos, np.quantile([sample.odds for sample in plain], 1 - MOST_DOUBTFUL)))
 
 
 def _fit_profiles(profiles: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

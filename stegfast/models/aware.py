@@ -9,11 +9,25 @@ from torch import Tensor, nn
 from ..embedding import change_probabilities
 from ..layers import ConvBlock, ConvStack, JointResiduals
 from ..layers.stack import Residual
-from .network import Network, perceptron
+from .detector import Reading
+from .network import Network
 
 EMBEDDING = "s-uniward", 0.4  # other adaptive algorithms choose much the same places
 POWERS = 0, 0.5, 1  # of the change probabilities, each of which weighs one average of the last maps
 WIDTH = 64
+# More pixels are more evidence, until what is peculiar to the image outweighs chance.
+USUAL_CELLS, MOST_CELLS, GROWTH = 32**2, 64**2, 0.4  # of 8x8 pixels; and the power of their number
+
+
+class Head(nn.Module):
+    """From the averages, and last a factor for the image's size, to the logits and `Reading.adaptive`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden, self.last = nn.Linear(len(POWERS) * WIDTH, WIDTH), nn.Linear(WIDTH, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last(self.hidden(x[:, :-1]).relu() * x[:, -1:])
 
 
 class AwareNet(Network):
@@ -34,7 +48,7 @@ class AwareNet(Network):
             *(block(32, 32, pool=True), residual(), block(32, 32, 5, pool=True), residual()),
             *(block(32, 32, 5, pool=True), block(32, 32, 5), block(32, WIDTH)),
         )
-        super().__init__(features, perceptron(len(POWERS) * WIDTH, WIDTH, 2), planes=planes)
+        super().__init__(features, Head(), planes=planes)
 
     def batch(self, x: Tensor) -> Tensor:
         """Red and blue become their differences from green, in which little of the content is left."""
@@ -47,10 +61,18 @@ class AwareNet(Network):
 
     def averages(self, features: Tensor, images: Tensor | None) -> Tensor:
         if images is None:
-            return self.pool(features).repeat(1, len(POWERS))
+            return F.pad(self.pool(features).repeat(1, len(POWERS)), (0, 1), value=1.0)
         green = images.detach()[:, self.planes // 2, None]
         pixels = green if green.dtype == torch.uint8 else green.round().clamp_(0, 255).byte()
         plus, minus = change_probabilities(pixels, *EMBEDDING, strict=False)
         cells = F.avg_pool2d(plus.add_(minus), 8).to(features) + 1e-6
         weights = torch.cat([cells**power for power in POWERS], 1).flatten(2)
-        return (F.normalize(weights, 1, 2) @ features.flatten(2).mT).flatten(1)
+        averages = (F.normalize(weights, 1, 2) @ features.flatten(2).mT).flatten(1)
+        return F.pad(averages, (0, 1), value=(min(weights.shape[2], MOST_CELLS) / USUAL_CELLS) ** GROWTH)
+
+    def classify(self, features: Tensor, images: Tensor | None) -> Tensor:
+        return super().classify(features, images)[:, :2]
+
+    def read(self, features: Tensor, image: Tensor) -> Reading:
+        (answers,) = super().classify(features, image)
+        return Reading(answers[:2].diff().item(), adaptive=answers[2].item())

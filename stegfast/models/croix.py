@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..layers import ConvBlock, ConvStack, SpatialPyramidPool, SRMResiduals
-from .network import Network, perceptron
+from .network import Network, near_identity, perceptron
 
 EPS, MOMENTUM = 1e-3, 0.8  # the paper's momentum is 0.2, in Keras's opposite convention
 WIDTH = 60  # of its last maps
@@ -22,10 +22,10 @@ class CroixNet(Network):
         """
         for conv in self.features.modules():
             if isinstance(conv, nn.Conv2d):
-                outputs, inputs, side, _ = conv.weight.shape
-                channels = torch.arange(outputs)
-                signs = torch.where(channels < conv.in_channels, 1.0, -1.0)  # new channels see the other half
-                conv.weight.mul_(0.5)[channels, channels % inputs, side // 2, side // 2] += signs
+                near_identity(conv, 0.15)
+        # Each ReLU would cut at its input's mean, and nine such cuts leave only a few outliers.
+        for block in list(self.features)[4:]:
+            block.get_parameter("conv.bias").fill_(1.25)
         first = next(self.head.parameters())  # (512, cells * WIDTH), with the global cell last
         if finer := first.shape[1] - WIDTH:
             first.mul_(4)[:, :finer] = 0

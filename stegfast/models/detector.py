@@ -18,11 +18,12 @@ KINDS = {1: "gray", 3: "colour"}  # of images, by their planes
 
 
 class Reading(NamedTuple):
-    """What a detector finds in one image. Not every detector can give the last two."""
+    """What a detector finds in one image. Not every detector can give more than the first."""
 
     odds: float  # log-odds of stego
     profile: np.ndarray | None = None  # the early layers' mean outputs, which tell sources apart
     map: np.ndarray | None = None  # each region's log-odds
+    adaptive: float = 0.0  # log-odds that any changes are adaptive embedding, and not uniform noise
 
 
 class Detector(nn.Module):

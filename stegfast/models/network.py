@@ -79,17 +79,21 @@ class Network(Detector):
                 return self.head(self.averages(features.to(self._dtype()), images)).to(lowered)
         return self.head(self.averages(features, images))
 
+    def read(self, features: Tensor, image: Tensor) -> Reading:
+        """What the head finds in a batch of one."""
+        return Reading(self.classify(features, image).diff().item())
+
     def _scan(self, pixels: Tensor, mapped: bool) -> Reading:
         """Only the layers up to the last pooling are tiled: the later ones' maps are small."""
         pooling = [i for i, layer in enumerate(self.features) if any(map(_pools, layer.modules()))]
         if not (pooling and self.is_plain()):
             return super()._scan(pixels, mapped)
         early, late = self.features[: pooling[-1] + 1], self.features[pooling[-1] + 1 :]
-        batch = self.batch(pixels)
-        middle = tiled(early, batch[0], self.device)
+        self.check_shape(*pixels.shape)
+        middle = tiled(early, pixels, self.device, self.batch)
         features, profile = late(middle), middle[0].float().mean((1, 2)).cpu().numpy()
         local = self._local_odds(features) if mapped and not self.fixed_size else None
-        return Reading(self.classify(features, batch).diff().item(), profile, local)
+        return self.read(features, pixels[None])._replace(profile=profile, map=local)
 
     def _local_odds(self, features: Tensor) -> np.ndarray:
         """The log-odds that each region would give if the whole image were like it."""
@@ -101,6 +105,15 @@ class Network(Detector):
 
 def _pools(layer: nn.Module) -> bool:
     return isinstance(layer, nn.AvgPool2d) or (isinstance(layer, ConvBlock) and layer.pool)
+
+
+@torch.no_grad()
+def near_identity(conv: nn.Conv2d, noise: float) -> None:
+    """Makes it pass its input on, plus this share of its present weights."""
+    outputs, inputs, side, _ = conv.weight.shape
+    channels = torch.arange(outputs)
+    signs = torch.where(channels < conv.in_channels, 1.0, -1.0)  # new channels see the other half
+    conv.weight.mul_(noise)[channels, channels % inputs, side // 2, side // 2] += signs.to(conv.weight)
 
 
 def perceptron(*widths: int, activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:

@@ -1,5 +1,6 @@
 """Runs layers on an image of any size, a tile at a time, with the result of one whole pass."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -67,16 +68,22 @@ def _spans(length: int, tile: int, stride: int, margin: int) -> list[tuple[slice
     return spans
 
 
-def tiled(layers: nn.Module, image: Tensor, device: torch.device) -> Tensor:
-    """`layers(image[None])`, for a (planes, H, W) image. It goes whole if their footprint is not known."""
+def tiled(
+    layers: nn.Module, image: Tensor, device: torch.device, convert: Callable[[Tensor], Tensor] = lambda x: x
+) -> Tensor:
+    """`layers(convert(image[None]))`, for a (planes, H, W) image, where `convert` treats each pixel alone.
+
+    The image goes whole if the layers' footprint is not known.
+    """
 
     def run(pixels: Tensor) -> Tensor:
-        return layers(pixels[None].to(device))
+        return layers(convert(pixels[None].to(device)))
 
-    if max(image.shape[1:]) <= TILE or (known := footprint(layers)) is None:
+    tile = TILE if len(image) == 1 else TILE * 2 // 3  # three planes give more residuals to hold
+    if max(image.shape[1:]) <= tile or (known := footprint(layers)) is None:
         return run(image)
     margin = -(-known.reach // known.stride) * known.stride
-    rows, columns = (_spans(side, TILE, known.stride, margin) for side in image.shape[1:])
+    rows, columns = (_spans(side, tile, known.stride, margin) for side in image.shape[1:])
 
     def strip(pixels: Tensor) -> Tensor:
         return torch.cat([run(pixels[..., x])[..., kept] for x, kept in columns], 3)

@@ -5,7 +5,15 @@ from functools import partial
 from torch import nn
 
 from ..layers import ConvBlock, ConvStack, JointResiduals
-from .network import Network
+from .network import Network, near_identity
+
+
+class WangNet(Network):
+    def quick_start(self) -> None:
+        """Starts it as a shallow network: each convolution after the first begins near the identity."""
+        for conv in self.features[2:].modules():
+            if isinstance(conv, nn.Conv2d):
+                near_identity(conv, 0.4)
 
 
 def wang(
@@ -24,4 +32,4 @@ def wang(
         block(32, 16, 3),
         block(16, 16, 3),
     )
-    return Network(features, nn.Linear(16, 2), planes=planes)
+    return WangNet(features, nn.Linear(16, 2), planes=planes)
