@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import stegfast
 from stegfast import demo
 from stegfast.data.images import read_gray, write_gray
 from stegfast.data.mixture import grainier
-from stegfast.detection import calibrate, detect, heatmaps, inputs, limits
+from stegfast.detection import calibrate, detect, excuses, heatmaps, inputs, limits
 from stegfast.detection.network import Scores
 from stegfast.embedding import fingerprint
 from stegfast.models import Detector
@@ -279,6 +280,28 @@ def test_the_threshold_gives_at_most_about_one_percent_false_alarms(covers, tail
     draw = getattr(np.random.default_rng(0), tail)
     thresholds = [limits.alarm_threshold(draw(size=covers), limits.FALSE_ALARMS) for _ in range(2000)]
     assert 0.004 < (draw(size=(200, 2000)) > thresholds).mean() < 0.013
+
+
+@pytest.mark.parametrize(
+    ("odds", "distance", "outcome"),
+    [(-2, 2.5, "passed"), (-2, 3.5, "unsure"), (-0.5, 0, "unsure"), (2, 1.5, "failed"), (2, 2.5, "unsure")],
+)
+def test_an_alarm_needs_a_more_familiar_image_than_a_pass(odds, distance, outcome):
+    fitted = limits.Limits(20, False, 1, -1.0, 1.0, 3.0, [0.0], [[1.0]], farthest_stego=2.0)
+    scores = SimpleNamespace(odds=odds, score=0.5, pixels=COVER[None], profile=np.array([distance]))
+    assert fitted.examine(scores).outcome == outcome
+
+
+@pytest.mark.parametrize(("gap", "passing"), [(10, 0.95), (0, 0.85)])
+def test_fewer_clean_images_pass_where_stegos_score_like_them(gap, passing):
+    random = np.random.default_rng(0)
+    odds = random.normal(size=200)
+
+    def study(clean):
+        trial = tuple(excuses.Probe((clean + gap, 0, 0), 0, spared) for spared in (True, False))
+        return limits.Study([limits.Sample(clean, 99, False, None)], [], [trial], [random.normal(size=2)])
+
+    assert (odds <= limits.Limits.fit(list(map(study, odds))).cover_below).mean() == pytest.approx(passing)
 
 
 def test_the_heatmap_points_at_the_stego_half(tmp_path):

@@ -8,7 +8,7 @@ import stegfast
 from stegfast import models
 from stegfast.training.guide import Guide
 
-from .common import BLOCK, kernels_run, photographs, relative, settled
+from .common import BLOCK, cover_and_stego, kernels_run, photographs, relative, settled
 
 
 @pytest.mark.parametrize(
@@ -63,6 +63,21 @@ def test_aware_net_weighs_the_places_that_an_embedding_would_change():
     features[..., :5] = 1
     even, _, weighted = models.create("aware").averages(features, images)[0, :-1].view(3, 64)[:, 0]
     assert even.item() == pytest.approx(5 / 8) and weighted > 0.9
+
+
+def test_aware_nets_evidence_grows_with_the_image_up_to_a_limit():
+    model = models.create("aware")
+    factors = [
+        model.averages(torch.ones(1, 64, side // 8, side // 8), photographs(1, side, side))[0, -1].item()
+        for side in (128, 256, 512, 640)
+    ]
+    assert factors == pytest.approx([4**-0.4, 1, 4**0.4, 4**0.4])
+
+
+def test_the_shipped_network_tells_adaptive_changes_from_uniform_ones():
+    (cover, stego), model = cover_and_stego(), stegfast.load("default")
+    matched = stegfast.embed(cover[None], "lsb-matching", 0.2, seed=0)
+    assert model.scan(matched).adaptive < 0 < model.scan(stego[None]).adaptive
 
 
 def test_a_panel_gives_each_image_to_its_member():

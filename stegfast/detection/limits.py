@@ -17,7 +17,7 @@ from .tails import alarm_threshold
 
 FALSE_ALARMS = 0.009  # of a budget of 1%: the tests that need no calibration have the rest
 # The shares of clean images that fall beyond each of the other limits.
-DOUBTFUL, UNFAMILIAR, EDITED_ALARMS = 0.05, 0.02, 0.03
+DOUBTFUL, UNFAMILIAR, UNUSUAL, EDITED_ALARMS = 0.05, 0.02, 0.05, 0.02
 MISSES, MOST_DOUBTFUL = 0.1, 0.15  # to let no more trial stegos pass, up to so many clean images are doubted
 FOLDS, RIDGE = 5, 0.01
 _RETIRED = "grain_below", "least_response"  # in the cards of earlier versions
@@ -55,6 +55,7 @@ class Limits:
     centre: list[float]
     whitening: list[list[float]]
     noise: Sequence[Any] = ()  # the fields of a NoiseRule
+    farthest_stego: float | None = None  # nearer than `farthest`: few covers out there tested the threshold
 
     @classmethod
     def fit(cls, covers: Sequence[Study], same_source: bool = False) -> Self:
@@ -70,13 +71,16 @@ class Limits:
             noisy = sample.probe is not None and rule.examine(sample.probe).outcome == "unsure"
             return min(sample.odds, usual) if (sample.excused or noisy) and not same_source else sample.odds
 
-        highest = [max(map(counted, cover.plain)) for cover in covers]
-        threshold = alarm_threshold(highest, FALSE_ALARMS)
         if edited:  # these show the tail that a few covers would leave to guesswork
-            most = float(np.quantile(list(map(counted, edited)), 1 - EDITED_ALARMS))
-            threshold = max(min(threshold, max(highest)), most)
+            threshold = max(
+                float(np.quantile(list(map(counted, samples)), 1 - chance, method="weibull"))
+                for samples, chance in ((plain, FALSE_ALARMS), (edited, EDITED_ALARMS))
+            )
+        else:
+            threshold = alarm_threshold([max(map(counted, cover.plain)) for cover in covers], FALSE_ALARMS)
         profiles = [np.array(cover.profiles, float) for cover in covers]
         centre, whitening = _fit_profiles(profiles)
+        distances = _held_out_distances(profiles)
         smallest = min(*(sample.pixels for sample in plain), 256 * 256)
         return cls(
             covers=len(covers),
@@ -84,10 +88,11 @@ class Limits:
             least_pixels=smallest // 2,  # fewer give too noisy a score
             cover_below=min(threshold, usual, _clear_of_stegos(plain, trials)),
             stego_above=threshold,
-            farthest=float(np.quantile(_held_out_distances(profiles), 1 - UNFAMILIAR)),
+            farthest=float(np.quantile(distances, 1 - UNFAMILIAR)),
             centre=centre.tolist(),
             whitening=whitening.tolist(),
             noise=list(rule),
+            farthest_stego=float(np.quantile(distances, 1 - UNUSUAL)),
         )
 
     @property
@@ -102,10 +107,8 @@ class Limits:
         high = scores.odds > self.stego_above
         if scores.pixels[0].numel() < self.least_pixels:
             return result("unsure", f"it is too small: the threshold holds from {self.least_pixels:,} pixels")
-        if (
-            not (high and self.same_source)
-            and _distances(scores.profile, self.centre, self.whitening) > self.farthest
-        ):
+        farthest = math.inf if high and self.same_source else (high and self.farthest_stego) or self.farthest
+        if _distances(scores.profile, self.centre, self.whitening) > farthest:
             return result("unsure", "it is unlike the images that the model was calibrated on")
         if high:
             return result("failed", "its score is over the threshold")
