@@ -101,7 +101,8 @@ def test_lossy_files_are_known_by_their_header(tmp_path, kind, options, reason):
         (torch.arange(256).expand(256, 256), "flat"),
         (STEGO[:9, :200], "at least 32x32"),
         (STEGO[:70, :90], "too small"),
-        (torch.from_numpy(np.random.default_rng(0).integers(256, size=(256, 256))), "unlike"),
+        (torch.from_numpy(np.random.default_rng(0).integers(256, size=(256, 256))), "too high to rule"),
+        (read_gray(demo.PHOTOGRAPHS / "cell.png"), "unlike"),
     ],
 )
 def test_what_the_model_cannot_judge(tmp_path, pixels, reason):
