@@ -107,7 +107,9 @@ class Limits:
         high = scores.odds > self.stego_above
         if scores.pixels[0].numel() < self.least_pixels:
             return result("unsure", f"it is too small: the threshold holds from {self.least_pixels:,} pixels")
-        farthest = math.inf if high and self.same_source else (high and self.farthest_stego) or self.farthest
+        farthest = self.farthest
+        if high:
+            farthest = math.inf if self.same_source else self.farthest_stego or farthest
         if _distances(scores.profile, self.centre, self.whitening) > farthest:
             return result("unsure", "it is unlike the images that the model was calibrated on")
         if high:

@@ -20,9 +20,7 @@ class CroixNet(Network):
 
         Each convolution begins near the identity, and the head sees only the pyramid's global average.
         """
-        for conv in self.features.modules():
-            if isinstance(conv, nn.Conv2d):
-                near_identity(conv, 0.15)
+        near_identity(self.features, 0.15)
         # Each ReLU would cut at its input's mean, and nine such cuts leave only a few outliers.
         for block in list(self.features)[4:]:
             block.get_parameter("conv.bias").fill_(1.25)

@@ -108,12 +108,14 @@ def _pools(layer: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def near_identity(conv: nn.Conv2d, noise: float) -> None:
-    """Makes it pass its input on, plus this share of its present weights."""
-    outputs, inputs, side, _ = conv.weight.shape
-    channels = torch.arange(outputs)
-    signs = torch.where(channels < conv.in_channels, 1.0, -1.0)  # new channels see the other half
-    conv.weight.mul_(noise)[channels, channels % inputs, side // 2, side // 2] += signs.to(conv.weight)
+def near_identity(layers: nn.Module, noise: float) -> None:
+    """Makes each convolution pass its input on, plus this share of its present weights."""
+    for conv in layers.modules():
+        if isinstance(conv, nn.Conv2d):
+            outputs, inputs, side, _ = conv.weight.shape
+            channels, centre = torch.arange(outputs), side // 2
+            signs = torch.where(channels < conv.in_channels, 1.0, -1.0)  # new channels see the other half
+            conv.weight.mul_(noise)[channels, channels % inputs, centre, centre] += signs.to(conv.weight)
 
 
 def perceptron(*widths: int, activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:

@@ -11,9 +11,7 @@ from .network import Network, near_identity
 class WangNet(Network):
     def quick_start(self) -> None:
         """Starts it as a shallow network: each convolution after the first begins near the identity."""
-        for conv in self.features[2:].modules():
-            if isinstance(conv, nn.Conv2d):
-                near_identity(conv, 0.4)
+        near_identity(self.features[2:], 0.4)
 
 
 def wang(
